@@ -1,0 +1,1 @@
+"""The Cython fitting engine. Only `models` and `inference` use it."""

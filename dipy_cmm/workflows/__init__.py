@@ -1,0 +1,1 @@
+"""One thin DIPY workflow a command: read, call the library, write."""

@@ -1,0 +1,41 @@
+"""What every command shares: its entry point, its messages and safe output."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from dipy.utils.logging import logger
+from dipy.workflows.flow_runner import run_flow
+from dipy.workflows.workflow import Workflow
+
+from dipy_cmm._support.errors import InputError, MissingExtraError
+from dipy_cmm._support.staging import staged_outputs
+
+
+class Flow(Workflow):
+    """A DIPY workflow that fails with one message and never leaves half an output.
+
+    Subclasses import the library inside ``run``, so that ``--help`` is quick, and write
+    through `outputs`: DIPY's own iterator exits with status 0 when it refuses to overwrite.
+    """
+
+    @classmethod
+    def main(cls) -> None:
+        """Run as a console script."""
+        try:
+            run_flow(cls())
+        except (InputError, MissingExtraError, OSError) as error:
+            sys.exit(f"Error: {error}")
+        except KeyboardInterrupt:
+            print("Interrupted. Earlier results are unchanged.", file=sys.stderr)
+            sys.exit(130)
+
+    def outputs(self, out_dir: str | Path, names: Iterable[str]) -> AbstractContextManager[Path]:
+        """A folder to write `names` in; they reach `out_dir` only if all goes well."""
+        return staged_outputs(out_dir or ".", names, force=self._force_overwrite)
+
+    @staticmethod
+    def say(message: str) -> None:
+        """Tell the user something, through DIPY's logger."""
+        logger.info(message)
