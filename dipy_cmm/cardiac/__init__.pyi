@@ -1,0 +1,11 @@
+from .angles import FiberAngles as FiberAngles
+from .angles import fiber_angles as fiber_angles
+from .frames import COUPLED_PAIRS as COUPLED_PAIRS
+from .frames import coupled_angles as coupled_angles
+from .geometry import Ventricle as Ventricle
+from .geometry import ventricle_geometry as ventricle_geometry
+from .statistics import BlandAltman as BlandAltman
+from .statistics import GroupTest as GroupTest
+from .statistics import bland_altman as bland_altman
+from .statistics import dice as dice
+from .statistics import two_group_test as two_group_test

@@ -1,0 +1,1 @@
+from .noise import add_rician_noise as add_rician_noise

@@ -1,0 +1,91 @@
+"""Helix, transverse and sheetlet angles.
+
+In right-handed world coordinates, r points outward through the wall, l from apex to base at
+right angles to r, and c = l × r. With e1 the fibre and e2 the sheetlet direction,
+
+    helix = atan(e1·l / e1·c),  transverse = atan(e1·r / e1·c),  sheetlet = atan(e2·r / e2·m),
+
+where m = cos(helix) l − sin(helix) c lies in the wall, across the fibre.
+"""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.cardiac.frames import as_frames, axial_angle
+from dipy_cmm.cardiac.geometry import Ventricle, unit, ventricle_geometry
+
+APEX_UNKNOWN = (
+    "The wall has no single closed end, so the apex is unknown, and with it the sign of the "
+    "transverse and sheetlet angles. Only the helix angle is given. For the others, give "
+    "long_axis (--long_axis), from apex to base."
+)
+
+
+@dataclass(frozen=True)
+class FiberAngles:
+    """Maps in degrees, within ±90, and NaN outside the wall or where there is no frame.
+
+    Attributes
+    ----------
+    helix : (X, Y, Z) ndarray
+        Positive for a right-handed helix, as at the endocardium.
+    transverse : (X, Y, Z) ndarray
+        The fibre's tilt out of the wall's plane.
+    sheetlet : (X, Y, Z) ndarray
+        E2A: 0 where sheetlets lie in the wall's plane.
+    ventricle : Ventricle
+        The geometry that they are measured in, with the long axis and the depth.
+    """
+
+    helix: NDArray
+    transverse: NDArray
+    sheetlet: NDArray
+    ventricle: Ventricle
+
+    @property
+    def maps(self) -> dict[str, NDArray]:
+        """The angles that could be measured, by name."""
+        names = ("helix", "transverse", "sheetlet") if self.ventricle.oriented else ("helix",)
+        return {name: getattr(self, name) for name in names}
+
+
+def fiber_angles(
+    evecs: ArrayLike, mask: ArrayLike, affine: ArrayLike, long_axis: ArrayLike | None = None
+) -> FiberAngles:
+    """Measure the fibres and sheetlets of a left ventricle against its wall.
+
+    Parameters
+    ----------
+    evecs : (X, Y, Z, 3, 3) array_like
+        Along the array axes, as in any fit. ``[..., :, 0]`` is the fibre and ``[..., :, 1]``
+        the sheetlet direction.
+    mask : (X, Y, Z) array_like
+        The left ventricle's wall, without the cavity or the right ventricle.
+    affine : (4, 4) array_like
+    long_axis : (3,) array_like, optional
+        From apex to base, in world coordinates. By default it is estimated from the mask. If the
+        wall is then open at both ends, `transverse` and `sheetlet` are NaN, with a warning.
+    """
+    if np.shape(evecs) != (*np.shape(mask), 3, 3):
+        raise InputError(
+            f"The eigenvectors have shape {np.shape(evecs)}, "
+            f"but the mask needs {(*np.shape(mask), 3, 3)}."
+        )
+    ventricle = ventricle_geometry(mask, affine, long_axis)
+    to_world = unit(ventricle.affine[:3, :3].T).T
+    local = ventricle.directions.mT @ to_world @ as_frames(np.asarray(evecs)[ventricle.mask])
+    (fibre_c, fibre_l, fibre_r), (sheet_c, sheet_l, sheet_r), _ = local.T
+
+    helix = axial_angle(fibre_l, fibre_c)
+    transverse = axial_angle(fibre_r, fibre_c)
+    across = np.cos(np.radians(helix)) * sheet_l - np.sin(np.radians(helix)) * sheet_c
+    sheetlet = axial_angle(sheet_r, across)
+    if not ventricle.oriented:
+        warnings.warn(APEX_UNKNOWN, stacklevel=2)
+        transverse = sheetlet = np.full_like(helix, np.nan)
+    to_map = ventricle.to_map
+    return FiberAngles(to_map(helix), to_map(transverse), to_map(sheetlet), ventricle)

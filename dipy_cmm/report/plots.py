@@ -1,0 +1,123 @@
+"""Plots that several pages share. Each draws on a Matplotlib axis."""
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.image import AxesImage
+from numpy.typing import ArrayLike
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.cardiac.statistics import BlandAltman, bland_altman
+
+_MAX_SCATTER = 2000  # more points than this hide each other, and are drawn as a density
+
+
+def plot_map(
+    ax: Axes,
+    image: ArrayLike,
+    *,
+    label: str = "",
+    title: str = "",
+    limits: tuple[float, float] | None = None,
+    cmap: str = "viridis",
+    aspect: float = 1.0,
+    colorbar: bool = True,
+) -> AxesImage:
+    """Show one slice of a map, with its first axis to the right and its second upward.
+
+    Parameters
+    ----------
+    ax : Axes
+    image : (X, Y) or (X, Y, 3) array_like
+        Values, of which those that are not finite are grey; or RGB colours from 0 to 1.
+    label : str
+        Of the colour bar: the unit, or the name and the unit.
+    title : str
+    limits : (float, float), optional
+        Of the colour scale. By default the 1st and 99th percentiles.
+    cmap : str
+    aspect : float
+        A voxel's height over its width.
+    colorbar : bool
+    """
+    values = np.asarray(image, dtype=float)
+    coloured = values.ndim == 3 and values.shape[2] == 3
+    if values.ndim != 2 and not coloured:
+        raise InputError(f"plot_map shows one slice, but the image has shape {values.shape}.")
+    finite = values[np.isfinite(values)]
+    if coloured:
+        values = np.nan_to_num(values).clip(0, 1)
+    low, high = limits or (np.percentile(finite, [1, 99]) if finite.size else (0, 1))
+    shown = ax.imshow(
+        values.swapaxes(0, 1),
+        origin="lower",
+        cmap=colormaps[cmap].with_extremes(bad="0.85"),
+        vmin=low,
+        vmax=high,
+        aspect=aspect,
+        interpolation="nearest",
+    )
+    ax.set(xticks=[], yticks=[])
+    ax.set_title(title, fontsize="medium", parse_math=False)
+    if colorbar and not coloured:
+        bar = ax.figure.colorbar(shown, ax=ax, fraction=0.046, pad=0.03)
+        bar.set_label(label, parse_math=False)
+    return shown
+
+
+def plot_bland_altman(
+    ax: Axes, a: ArrayLike, b: ArrayLike, *, names: tuple[str, str] = ("a", "b"), unit: str = ""
+) -> BlandAltman:
+    """Plot ``a - b`` against the mean, with the bias, the 95% limits and the local average.
+
+    Parameters
+    ----------
+    ax : Axes
+    a, b : array_like
+        Paired values. Millions are fine: they are drawn as a density.
+    names : (str, str)
+        What `a` and `b` are, for the labels.
+    unit : str
+
+    Returns
+    -------
+    BlandAltman
+        The statistics that were drawn.
+    """
+    result = bland_altman(a, b)
+    x, y = result.means, result.differences
+    if result.count <= _MAX_SCATTER or not (np.ptp(x) and np.ptp(y)):
+        step = -(-result.count // _MAX_SCATTER)
+        ax.plot(x[::step], y[::step], ".", color="tab:blue", alpha=0.5, markersize=4)
+    else:
+        side = 100
+        counts = np.bincount(_bins(y, side) * side + _bins(x, side), minlength=side**2)
+        ax.imshow(
+            counts.reshape(side, side),
+            origin="lower",
+            extent=(x.min(), x.max(), y.min(), y.max()),
+            aspect="auto",
+            cmap="Blues",
+            norm=LogNorm(0.2, counts.max()),
+            interpolation="nearest",
+        )
+    bins = _bins(x, int(np.clip(result.count // 15, 1, 30)))
+    counts = np.bincount(bins)
+    local = [np.bincount(bins, values)[counts >= 5] / counts[counts >= 5] for values in (x, y)]
+    ax.plot(*local, color="black", label="local average")
+    ax.axhline(result.bias, color="black", linestyle="--", label=f"bias {result.bias:.3g}")
+    low, high = result.limits
+    ax.axhline(low, color="tab:red", linestyle="--", label=f"95% limits {low:.3g}, {high:.3g}")
+    ax.axhline(high, color="tab:red", linestyle="--")
+    suffix = f" ({unit})" if unit else ""
+    ax.set_xlabel(f"mean of {names[0]} and {names[1]}{suffix}", parse_math=False)
+    ax.set_ylabel(f"{names[0]} − {names[1]}{suffix}", parse_math=False)
+    ax.legend(loc="upper right", fontsize="small")
+    return result
+
+
+def _bins(values: np.ndarray, count: int) -> np.ndarray:
+    """Equal bins by arithmetic, which is ten times faster than ``histogram2d``'s search."""
+    scaled = (values - values.min()) * (count / (np.ptp(values) or 1))
+    return scaled.astype(np.intp).clip(max=count - 1)
