@@ -1,0 +1,257 @@
+"""Read tables of numbers as people and spreadsheets save them, and write CSV files."""
+
+import csv
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_cmm._support.errors import InputError
+
+MAX_TEXT_BYTES = 16 * 2**20
+MAX_TEXT_LINES = 200_000
+
+# "#N/A" and "#DIV/0!" are spreadsheet errors, and must not hide their row as a comment would.
+_COMMENT = re.compile(r"#(?!N/A|NAME\?|[A-Z/0]+!)|%|//|```")
+_NUMBER = re.compile(r"[-+]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+_ANY_SEPARATOR = re.compile(r'[\s,;|"]+')
+_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
+_BLANKS = " "
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """The cells of a text file, and where they came from.
+
+    Attributes
+    ----------
+    cells : list of list of str
+        The data rows, all of one width.
+    lines : list of int
+        Each data row's line number in the file, from 1.
+    preamble : list of str
+        The titles, comments and headers above the data.
+    headers : list of list of str
+        Those lines of the preamble that have one cell a column, such as names and units.
+    """
+
+    path: Path
+    cells: list[list[str]]
+    lines: list[int]
+    preamble: list[str]
+    headers: list[list[str]]
+    separator: str
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of data rows and columns."""
+        return len(self.cells), len(self.cells[0])
+
+    def where(self, row: int) -> str:
+        """The file and line of a data row, to start a message with."""
+        return f"{self.path}, line {self.lines[row]}"
+
+    def column(self, *names: str) -> int | None:
+        """The column called one of `names`, in any letter case and with any unit in brackets."""
+        wanted = {name.casefold() for name in names}
+        for header in reversed(self.headers):
+            for index, label in enumerate(header):
+                if re.split(r"[(\[]", label)[0].strip().casefold() in wanted:
+                    return index
+        return None
+
+    def numbers(self, columns: Sequence[int] | None = None, *, allow_nan: bool = False) -> NDArray:
+        """The given columns, or all, as a 2-D array. A cell that is no number is refused."""
+        rows = self.cells if columns is None else [[r[c] for c in columns] for r in self.cells]
+        width = len(rows[0])
+        cells = self._with_decimal_points([cell for row in rows for cell in row], width)
+        try:
+            values = np.array(cells, dtype=float)
+        except ValueError:
+            values = np.array([_float_or_infinity(cell) for cell in cells])
+        faulty = np.isinf(values) if allow_nan else ~np.isfinite(values)
+        if faulty.any():
+            row, column = divmod(int(np.argmax(faulty)), width)
+            found = repr(rows[row][column][:40]) if rows[row][column] else "an empty cell"
+            raise InputError(f"{self.where(row)}: expected a number, but found {found}.")
+        return values.reshape(-1, width)
+
+    def _with_decimal_points(self, cells: list[str], width: int) -> list[str]:
+        """Remove thousands marks and turn decimal commas into points."""
+        if self.separator != ";" and "," not in "".join(cells):
+            return cells
+        marked = {mark: [cell for cell in cells if mark in cell] for mark in ".,"}
+        # A mark is certainly decimal where it is last, and no thousands mark could stand.
+        decimal = [
+            mark
+            for mark, other in (".,", ",.")
+            if any(
+                cell.rfind(mark) > cell.rfind(other) and not _GROUPED[mark].fullmatch(cell)
+                for cell in marked[mark]
+            )
+        ]
+        if not decimal and self.separator != ",":
+            # Decimals are written alike throughout, so 1.234 is in doubt only beside 987.
+            beside_whole = marked["."] and any(re.fullmatch(r"-?[1-9]\d*", c) for c in cells)
+            doubtful = marked[","] or (marked["."] if beside_whole else [])
+            if doubtful:
+                raise InputError(
+                    f"{self.where(cells.index(doubtful[0]) // width)}: {doubtful[0]!r} may have "
+                    "a decimal mark or a thousands mark. Save the file with decimal points, "
+                    "no thousands marks, and commas between columns."
+                )
+        point, thousands = ",." if decimal == [","] else ".,"
+        return [
+            cell.replace(thousands, "").replace(point, ".")
+            if thousands not in cell or _GROUPED[thousands].fullmatch(cell.partition(point)[0])
+            else cell
+            for cell in cells
+        ]
+
+
+def check_text_file(path: str | Path) -> None:
+    """Raise unless `path` is a file small enough to be read as text."""
+    if not Path(path).is_file():
+        raise InputError(f"{path} {'is not a file' if Path(path).exists() else 'does not exist'}.")
+    if Path(path).stat().st_size > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is over {MAX_TEXT_BYTES >> 20} MiB, the limit for text files.")
+
+
+def read_text(path: str | Path) -> str:
+    """A text file's contents, with plain line ends."""
+    check_text_file(path)
+    text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path} is binary or UTF-16. Save it as plain text or CSV, in UTF-8.")
+    return text
+
+
+def read_table(path: str | Path) -> TextTable:
+    """Read a table that consists mostly of numbers.
+
+    Blanks, tabs, commas, semicolons or bars may separate the columns. Comments (``#``, ``%``),
+    empty rows and empty columns are left out. Titles and headers may stand above the data.
+    """
+    text = unicodedata.normalize("NFKC", read_text(path)).replace("\N{MINUS SIGN}", "-")
+    if text.count("\n") > MAX_TEXT_LINES:
+        raise InputError(f"{path} has over {MAX_TEXT_LINES:,} lines, the limit for text files.")
+    filled = {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip(' \t,;|"')}
+    content = {
+        number: line.partition(" # ")[0].partition("\t# ")[0]
+        for number, line in filled.items()
+        if not _COMMENT.match(line.lstrip(' \t"'))
+    }
+    start = _first_data_line(content)
+    if start is None:
+        raise InputError(f"{path} holds no rows of numbers.")
+    lines = [number for number in content if number >= start]
+    preamble = [line for number, line in filled.items() if number < start]
+    try:
+        separator, rows = _split_rows([content[number] for number in lines])
+        width = Counter(map(len, rows)).most_common(1)[0][0]
+        for number, row in zip(lines, rows, strict=True):
+            if len(row) != width:
+                raise InputError(
+                    f"{path}, line {number}: found {len(row)} values, but other rows have {width}."
+                )
+            if row[0].lower() in ("total", "sum", "mean", "average"):
+                raise InputError(f"{path}, line {number}: remove this summary row.")
+        kept = [index for index in range(width) if any(row[index] for row in rows)]
+        headers = [names for line in preamble if (names := _header(line, separator, width, kept))]
+    except csv.Error as error:
+        raise InputError(f"Cannot read {path} as a table: {error}.") from error
+    if len(kept) < width:
+        rows = [[row[index] for index in kept] for row in rows]
+    return TextTable(Path(path), rows, lines, preamble, headers, separator)
+
+
+def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Write a table in UTF-8. Text that a spreadsheet would run as a formula stays text."""
+    with Path(path).open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(map(_inert, row) for row in (header, *rows))
+
+
+def _inert(cell: object) -> str:
+    text = "" if cell is None else str(cell)
+    is_formula = isinstance(cell, str | Path) and text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula else text
+
+
+def _float_or_infinity(cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        return np.inf
+
+
+def _first_data_line(content: dict[int, str]) -> int | None:
+    """The first line that is mostly numbers, or that has numbers where the last line has."""
+
+    def kinds(line: str) -> list[bool]:
+        words = _ANY_SEPARATOR.split(line, maxsplit=64)[:64]
+        return [bool(_NUMBER.fullmatch(word)) for word in words if word]
+
+    last = kinds(next(reversed(content.values()), ""))
+    for number, line in content.items():
+        numeric = kinds(line)
+        # A damaged first row must be refused later, not be taken for a title.
+        like_last = len(numeric) == len(last) and sum(numeric) >= max(sum(last) - 1, 1)
+        labelled = sum(numeric) == sum(last) > 1 and numeric[-2:] == last[-2:] and not all(last)
+        if like_last or labelled or (2 * sum(numeric) > len(numeric) and _fits(numeric, last)):
+            return number
+    return None
+
+
+def _fits(numeric: list[bool], last: list[bool]) -> bool:
+    """Tell a row of data from a title with numbers in it, such as "Scan 3 2024"."""
+    return numeric[0] or not all(last) or len(numeric) >= len(last) > 1
+
+
+def _split(line: str, separator: str) -> list[str]:
+    if separator == _BLANKS:
+        return line.replace('"', "").split()
+    if '"' in line:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    else:
+        cells = line.split(separator)
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells or [""]
+
+
+def _split_rows(lines: list[str]) -> tuple[str, list[list[str]]]:
+    sample = re.sub(r'"[^"]*"', "0", "\n".join(lines[:50]))
+    first = sample.partition("\n")[0].strip()
+    separator = next((mark for mark in ";|\t" if mark in first), _BLANKS)
+    # In "7,9 12,5" the commas are decimal, and in "7,9, 12,5" or "7.9,12.5" they separate.
+    spaced_numbers = all(map(_NUMBER.fullmatch, first.split(maxsplit=64)[:64])) and " " in first
+    if separator == _BLANKS and "," in first and (not spaced_numbers or re.search(", | ,", first)):
+        separator = ","
+    rows = [_split(line, separator) for line in lines]
+    if separator == "\t":
+        # Tabs that only align the columns may be doubled, or mixed with blanks.
+        words = [_split(line, _BLANKS) for line in lines]
+        if len(set(map(len, words))) == 1 and all(map(_NUMBER.fullmatch, words[0])):
+            return _BLANKS, words
+    return separator, rows
+
+
+def _header(line: str, separator: str, width: int, kept: list[int]) -> list[str] | None:
+    """A line's cells if it has one for each column. Its separator may differ from the data's."""
+    line = line.lstrip("#% ")
+    for mark in dict.fromkeys((separator, "\t", ",", ";")):
+        # A unit in brackets belongs to the name before it.
+        cells = _split(re.sub(r" (?=[(\[])", "", line) if mark == _BLANKS else line, mark)
+        filled = [cell for cell in cells if cell]
+        if len(filled) == len(kept):
+            return filled
+        if mark != _BLANKS and 1 < len(cells) <= width:
+            cells += [""] * (width - len(cells))
+            return [cells[index] for index in kept]
+    return None
