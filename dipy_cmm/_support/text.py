@@ -219,10 +219,7 @@ def _split(line: str, separator: str) -> list[str]:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     else:
         cells = line.split(separator)
-    cells = [cell.strip() for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells or [""]
+    return [cell.strip() for cell in cells]
 
 
 def _split_rows(lines: list[str]) -> tuple[str, list[list[str]]]:
@@ -239,6 +236,10 @@ def _split_rows(lines: list[str]) -> tuple[str, list[list[str]]]:
         words = [_split(line, _BLANKS) for line in lines]
         if len(set(map(len, words))) == 1 and all(map(_NUMBER.fullmatch, words[0])):
             return _BLANKS, words
+    if len(set(map(len, rows))) > 1:  # perhaps only some rows end in a separator
+        for row in rows:
+            while len(row) > 1 and not row[-1]:
+                row.pop()
     return separator, rows
 
 
@@ -251,7 +252,6 @@ def _header(line: str, separator: str, width: int, kept: list[int]) -> list[str]
         filled = [cell for cell in cells if cell]
         if len(filled) == len(kept):
             return filled
-        if mark != _BLANKS and 1 < len(cells) <= width:
-            cells += [""] * (width - len(cells))
+        if len(cells) >= width > 1 and not any(cells[width:]):
             return [cells[index] for index in kept]
     return None

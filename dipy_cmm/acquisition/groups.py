@@ -1,30 +1,39 @@
 """Which measurements belong together, despite the scanner's jitter."""
 
+from itertools import pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 
 from dipy_cmm._support.errors import InputError
-from dipy_cmm.acquisition.table import PGSETable
+from dipy_cmm.acquisition.table import TIME_TOLERANCE, PGSETable
 
-TIME_TOLERANCE = 0.25e-3  # s; at a T2 of 50 ms, S0 changes by 0.5% over it
 SHELL_TOLERANCE = 0.08  # relative
 
 
-def cluster(values: NDArray, *, absolute: float, relative: float = 0.0) -> NDArray[np.intp]:
-    """Label values in rising order, so that no cluster is wider than the tolerance."""
+def cluster(
+    values: NDArray, *, absolute: float, relative: float = 0.0, span: float = 1.0
+) -> NDArray[np.intp]:
+    """Label values in rising order, so that no cluster is wider than `span` tolerances.
+
+    Clusters part at gaps over the tolerance. A run with no such gap that is too wide is no
+    jitter but a sweep, and is cut into pieces one tolerance wide.
+    """
     distinct, inverse = np.unique(values, return_inverse=True)
-    labels = np.empty(len(distinct), dtype=np.intp)
-    label, limit = -1, -np.inf
-    for index, value in enumerate(distinct):
-        if value > limit:
-            label, limit = label + 1, value + max(absolute, relative * value)
-        labels[index] = label
-    return labels[inverse]
+    tolerance = np.maximum(absolute, relative * distinct)
+    starts = np.r_[True, np.diff(distinct) > tolerance[:-1]][: len(distinct)]
+    for first, stop in pairwise([*np.flatnonzero(starts), len(distinct)]):
+        if distinct[stop - 1] - distinct[first] > span * tolerance[first]:
+            while first < stop:
+                starts[first] = True
+                first = np.searchsorted(distinct, distinct[first] + tolerance[first], "right")
+    return (np.cumsum(starts) - 1)[inverse]
 
 
 def shell_labels(gtab: PGSETable) -> NDArray[np.intp]:
     """Each measurement's b-value shell, counted from the lowest."""
-    return cluster(gtab.bvals, absolute=1.0, relative=SHELL_TOLERANCE)
+    # Cross terms with the imaging gradients spread a small-bore shell by nearly 20%.
+    return cluster(gtab.bvals, absolute=1.0, relative=SHELL_TOLERANCE, span=2.5)
 
 
 def timing_labels(gtab: PGSETable) -> NDArray[np.intp]:

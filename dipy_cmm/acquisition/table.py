@@ -12,6 +12,7 @@ GYROMAGNETIC_RATIO = 2.6751525e8  # rad/s/T
 MAX_MEASUREMENTS = 50_000
 # b-values up to this may stand in for b=0 as a reference. They keep their weighting in a fit.
 REFERENCE_B = 50.0
+TIME_TOLERANCE = 0.25e-3  # s; at a T2 of 50 ms, S0 changes by 0.5% over it
 
 _FIELDS = ("bvals", "bvecs", "small_delta", "big_delta", "echo_time", "averages")
 
@@ -57,7 +58,11 @@ class PGSETable(GradientTable):
         self.echo_time = _column("echo_time", echo_time, len(b))
         self.averages = _column("averages", 1 if averages is None else averages, len(b))
         _check_timing(b, small, big, self.echo_time)
-        _refuse(self.averages <= 0, "averages must be positive")
+        _refuse(self.averages <= 0, "averages must be positive", "averages")
+        if small is not None:
+            # Without a pulse there is no weighting, whatever small b the scanner reports.
+            idle = (small == 0) | (small > big)
+            b[idle], vectors[idle] = 0, 0
         super().__init__(b[:, None] * vectors, big_delta=big, small_delta=small, b0_threshold=0)
         # The base class would recover these from their product, with rounding.
         self.bvals, self.bvecs = b, vectors
@@ -87,10 +92,16 @@ class PGSETable(GradientTable):
 
     @property
     def reference_mask(self) -> NDArray[np.bool_]:
-        """The b=0 rows or, if there are none, the rows whose b is nearly 0."""
+        """The b=0 rows and, at echo times that have none, the rows whose b is nearly 0."""
         # Some tools write b=0 as 0.001 s/mm².
-        unweighted = self.bvals < 1
-        return unweighted if unweighted.any() else self.bvals <= REFERENCE_B
+        unweighted, low = self.bvals < 1, self.bvals <= REFERENCE_B
+        if not unweighted.any():
+            return low
+        if self.echo_time is None:
+            return unweighted
+        covered = np.r_[np.sort(self.echo_time[unweighted]), np.inf]
+        nearest = covered[np.searchsorted(covered, self.echo_time - TIME_TOLERANCE)]
+        return unweighted | (low & (nearest > self.echo_time + TIME_TOLERANCE))
 
     @property
     def strength(self) -> NDArray:
@@ -139,28 +150,35 @@ def as_pgse_table(gtab: GradientTable) -> PGSETable:
 
 
 class MeasurementError(InputError):
-    """A fault in one measurement. `row` counts from 0, so that readers can name its line."""
+    """A fault in one measurement. By `field` and `row` (from 0), readers name file and line."""
 
-    def __init__(self, fault: str, row: int) -> None:
-        super().__init__(fault, row)
-        self.fault, self.row = fault, row
+    def __init__(self, fault: str, row: int, field: str = "bvals") -> None:
+        super().__init__(fault, row, field)
+        self.fault, self.row, self.field = fault, row, field
 
     def __str__(self) -> str:
         return f"Measurement {self.row + 1}: {self.fault}."
 
 
-def _refuse(faulty: NDArray[np.bool_], fault: str) -> None:
+def _refuse(faulty: NDArray[np.bool_], fault: str, field: str = "bvals") -> None:
     if faulty.any():
-        raise MeasurementError(fault, int(np.argmax(faulty)))
+        raise MeasurementError(fault, int(np.argmax(faulty)), field)
+
+
+def _floats(name: str, values: ArrayLike) -> NDArray:
+    try:
+        return np.array(values, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of numbers: {error}") from None
 
 
 def _column(name: str, values: ArrayLike | None, length: int) -> Any:
     if values is None:
         return None
-    column = np.array(values, dtype=float).ravel()
+    column = _floats(name, values).ravel()
     if len(column) not in (1, length):
         raise InputError(f"{name} has {len(column)} values, but there are {length} b-values.")
-    _refuse(~np.isfinite(column) | (column < 0), f"{name} is negative or not a number")
+    _refuse(~np.isfinite(column) | (column < 0), f"{name} is negative or not a number", name)
     return np.broadcast_to(column, length)
 
 
@@ -179,7 +197,7 @@ def _checked_weighting(bvals: ArrayLike, bvecs: ArrayLike | None) -> tuple[NDArr
             "If it is in ms/µm², multiply it by 1000."
         )
 
-    vectors = np.zeros((length, 3)) if bvecs is None else np.array(bvecs, dtype=float, ndmin=2)
+    vectors = np.zeros((length, 3)) if bvecs is None else np.atleast_2d(_floats("bvecs", bvecs))
     if vectors.shape != (length, 3):
         vectors = vectors.T.copy()
     if vectors.shape != (length, 3):
@@ -190,7 +208,7 @@ def _checked_weighting(bvals: ArrayLike, bvecs: ArrayLike | None) -> tuple[NDArr
         # Direction-averaged data: any one direction serves an isotropic model.
         return b, np.outer(b > 0, [1.0, 0.0, 0.0])
     b[absent & (b <= REFERENCE_B)] = 0
-    _refuse((b > 0) & ~(abs(norms - 1) <= 0.02), "the direction is not a unit vector")
+    _refuse((b > 0) & ~(abs(norms - 1) <= 0.02), "the direction is not a unit vector", "bvecs")
     # Leaving unit vectors alone lets a saved table load to the very same numbers.
     norms[absent | (abs(norms - 1) < 1e-12)] = 1
     return b, np.where((b > 0)[:, None], vectors / norms[:, None], 0.0)
@@ -203,11 +221,14 @@ def _check_timing(
         raise InputError("Give both small_delta and big_delta, or neither.")
     in_seconds = "is too long for seconds. If it is in ms, divide it by 1000"
     if echo_time is not None:
-        _refuse(echo_time > 2, f"echo_time {in_seconds}")
+        _refuse(echo_time > 2, f"echo_time {in_seconds}", "echo_time")
     if small is None or big is None:
         return
-    _refuse(small > 0.5, f"small_delta {in_seconds}")
-    _refuse(big > 3, f"big_delta {in_seconds}")
-    weighted = b >= 1
-    _refuse(weighted & (small < 5e-5), "small_delta is under 0.05 ms, too short for a pulse")
-    _refuse(weighted & (small > big), "small_delta (δ) exceeds big_delta (Δ): they look swapped")
+    _refuse(small > 0.5, f"small_delta {in_seconds}", "small_delta")
+    _refuse(big > 3, f"big_delta {in_seconds}", "big_delta")
+    weighted = (b > REFERENCE_B) | ((b >= 1) & (small > 0))
+    for faulty, fault in (
+        (small < 5e-5, "small_delta is under 0.05 ms, too short for a pulse"),
+        (small > big, "small_delta (δ) exceeds big_delta (Δ): they look swapped"),
+    ):
+        _refuse(weighted & faulty, fault, "small_delta")

@@ -1,0 +1,87 @@
+"""Find the files that lie beside an image or a bval file, by their names."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.acquisition.columns import Columns
+from dipy_cmm.acquisition.formats import read_values
+
+# In any letter case. A plain "delta" may be either time.
+_WORDS = {
+    "bvecs": r"bvecs?",
+    "small_delta": r"(small|little)_?delta|gdur",
+    "big_delta": r"(big|large)_?delta|gsep",
+    "delta": r"delta",
+    "echo_time": r"te|echo_?time",
+    "averages": r"averages",
+}
+_BIDS_DEPTH = 4  # root/sub/ses/dwi
+
+
+def stem(path: Path) -> str:
+    """A file's name without its extension, which may be a double one such as .nii.gz."""
+    return Path(re.sub(r"\.(gz|bz2|zst)$", "", path.name, flags=re.IGNORECASE)).stem
+
+
+def companion(path: Path, quantity: str) -> Path | None:
+    """The file that holds `quantity` for the bval file or table at `path`."""
+    found = _companions(path, quantity)
+    if len(found) > 1:
+        raise InputError(f"Both {found[0]} and {found[1]} could hold {quantity}. Name one.")
+    return found[0] if found else None
+
+
+def _companions(path: Path, quantity: str) -> list[Path]:
+    """dwi.bval goes with dwi.gsep, and bvals_a.txt with gsep_a.txt."""
+    patterns = [rf"{re.escape(stem(path))}\.(?i:{_WORDS[quantity]})"]
+    around = re.fullmatch(r"(.*)bvals?(.*)", path.name, re.IGNORECASE)
+    if around:
+        patterns.append(f"{re.escape(around[1])}(?i:{_WORDS[quantity]}){re.escape(around[2])}")
+    pattern = re.compile("|".join(patterns))
+    return sorted(f for f in path.parent.iterdir() if pattern.fullmatch(f.name) and f.is_file())
+
+
+def timing_beside(path: Path, known: Columns) -> Columns:
+    """Read the timing files beside `path`, for the quantities that are not `known`."""
+    found = {}
+    for name in ("small_delta", "big_delta", "echo_time", "averages"):
+        if name not in known and (file := companion(path, name)):
+            found[name] = read_values(file)
+    given = {**known, **found}
+    missing = [name for name in ("small_delta", "big_delta") if name not in given]
+    if not missing:
+        return found
+    # A file called "delta" holds whichever time is missing, unless it repeats the other one.
+    other = given.get("big_delta", given.get("small_delta"))
+    deltas = [
+        column
+        for column in map(read_values, _companions(path, "delta"))
+        if other is None or not np.isclose(column.peak, other.peak * np.array([1e-3, 1, 1e3])).any()
+    ]
+    if len(deltas) == len(missing):
+        found |= dict(zip(missing, sorted(deltas, key=lambda column: column.peak), strict=True))
+    return found
+
+
+def beside_image(image: Path, extensions: Collection[str]) -> list[Path]:
+    """The files that apply to an image, nearest first, with BIDS's rule of inheritance."""
+    folders = [image.parent, *image.parent.absolute().parents][:_BIDS_DEPTH]
+    root = next((n for n, f in enumerate(folders) if (f / "dataset_description.json").exists()), 0)
+    name = stem(image)
+    *entities, suffix = name.split("_")
+    is_bids = bool(entities) and all("-" in entity for entity in entities)
+
+    def applies(file: Path) -> bool:
+        *its_entities, its_suffix = file.stem.split("_")
+        inherited = is_bids and its_suffix == suffix and set(its_entities) <= set(entities)
+        return file.suffix.lower() in extensions and (file.stem == name or inherited)
+
+    return [
+        file
+        for folder in folders[: root + 1]
+        for file in sorted(filter(applies, folder.iterdir()), key=lambda f: (-len(f.stem), f))
+    ]

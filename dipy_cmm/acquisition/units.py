@@ -1,0 +1,137 @@
+"""Settle the units of b-values and times, from what physics allows."""
+
+import unicodedata
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_cmm._support.errors import InputError, choose
+from dipy_cmm.acquisition.columns import SYMBOLS, TIMES, Column, Columns
+from dipy_cmm.acquisition.table import b_value
+
+TIME_UNITS = {"s": 1.0, "ms": 1e3}  # how many make a second
+B_UNITS = {"s/mm2": 1.0, "ms/um2": 1e-3, "s/m2": 1e6}  # how many make one s/mm²
+STRENGTH_UNITS = {"T/m": 1.0, "mT/m": 1e3}
+
+# What the longest value of each time can be, in s.
+_POSSIBLE_TIMES = {"small_delta": (5e-5, 0.5), "big_delta": (5e-4, 3.0), "echo_time": (2e-3, 2.0)}
+
+
+def plain_unit(text: str) -> str:
+    """Spell a unit as the tables above do: ms/µm² becomes ms/um2."""
+    text = unicodedata.normalize("NFKC", text)
+    return text.replace("\N{GREEK SMALL LETTER MU}", "u").replace("^", "").replace(" ", "")
+
+
+def times_in_seconds(columns: Columns, unit: str | None, notes: list[str]) -> dict[str, NDArray]:
+    """Convert δ, Δ and TE. `unit` is the user's word for the times whose source has none."""
+    unit = unit and choose("time unit", unit, TIME_UNITS)
+    times = {name: columns[name] for name in TIMES if name in columns}
+    readings = {name: _time_readings(name, column, unit) for name, column in times.items()}
+    # Times that could be in either unit are in the unit of their companions.
+    companions = {options[0] for options in readings.values() if len(options) == 1}
+    seconds, inferred = {}, {option: list[str]() for option in TIME_UNITS}
+    for name, column in times.items():
+        options = readings[name] if len(readings[name]) == 1 else sorted(companions)
+        if len(options) != 1:
+            raise InputError(
+                f"{column.source}: {SYMBOLS[name]} = {column.peak:g} could be in s or in ms. "
+                "Say which with --time_unit (time_unit in Python)."
+            )
+        seconds[name] = column.values / TIME_UNITS[options[0]]
+        if options[0] not in (column.unit, column.usual_unit, unit):
+            inferred[options[0]].append(SYMBOLS[name])
+    notes += [f"Read {', '.join(names)} in {key}." for key, names in inferred.items() if names]
+    return seconds
+
+
+def _time_readings(name: str, column: Column, unit: str | None) -> list[str]:
+    if column.unit:
+        return [column.unit]
+    shortest, longest = _POSSIBLE_TIMES[name]
+    possible = [key for key, per in TIME_UNITS.items() if shortest <= column.peak / per <= longest]
+    if column.usual_unit in possible:
+        return [column.usual_unit]
+    if unit:
+        return [unit]
+    if not possible and column.peak != 0:
+        raise InputError(
+            f"{column.where(int(np.argmax(column.values)))}: {SYMBOLS[name]} = {column.peak:g} "
+            "is possible neither in s nor in ms."
+        )
+    return possible or [column.usual_unit or "s"]
+
+
+def b_values(
+    columns: Columns, seconds: Mapping[str, NDArray], unit: str | None, notes: list[str]
+) -> NDArray:
+    """Return b in s/mm², from a column of b, of gradient strength G, or of either."""
+    unit = unit and choose("b unit", plain_unit(unit), B_UNITS | STRENGTH_UNITS)
+    kind = next(name for name in ("bvals", "strength", "weighting") if name in columns)
+    column = columns[kind]
+    if (column.values < 0).any():
+        raise InputError(f"{column.where(int(np.argmin(column.values)))}: b or G is negative.")
+    if kind == "weighting":
+        is_strength = unit in STRENGTH_UNITS if unit else _holds_strength(columns, seconds)
+        kind = "strength" if is_strength else "bvals"
+    valid = STRENGTH_UNITS if kind == "strength" else B_UNITS
+    if unit and unit not in valid:
+        holds = "gradient strengths" if kind == "strength" else "b-values"
+        raise InputError(f"{column.source} holds {holds}, which cannot be in {unit}.")
+    stated = unit or column.unit
+    if kind == "bvals":
+        unit = stated or _b_unit(column)
+        if not stated and unit != (column.usual_unit or "s/mm2"):
+            notes.append(f"Read b in {unit}.")
+        return column.values / B_UNITS[unit]
+    if "small_delta" not in seconds or "big_delta" not in seconds:
+        raise InputError(f"{column.source} gives gradient strengths, but not both δ and Δ.")
+    unit = stated or _strength_unit(column)
+    if not stated and unit != column.usual_unit:
+        notes.append(f"Read gradient strengths in {unit}.")
+    return _b_from_strength(column, unit, seconds)
+
+
+def _b_unit(column: Column) -> str:
+    peak, values = column.peak, column.values
+    if peak >= 1e7:
+        return "s/m2"
+    if 100 <= peak <= 1e6 or peak <= 0.01:
+        return "s/mm2"
+    # No one sets out to measure at 2 s/mm², nor only at 20,000 s/mm².
+    if peak < 100 and ((values > 0.01) & (values < (5 if peak < 30 else 0.5))).any():
+        return "ms/um2"
+    raise InputError(
+        f"{column.source}: the largest b is {peak:g}, which leaves its unit open. "
+        f"Give it with --b_unit (b_unit in Python): {', '.join(B_UNITS)}."
+    )
+
+
+def _strength_unit(column: Column) -> str:
+    # Imaging gradients lie between 10 mT/m and 10 T/m.
+    return "T/m" if column.peak < 10 else "mT/m"
+
+
+def _b_from_strength(column: Column, unit: str, seconds: Mapping[str, NDArray]) -> NDArray:
+    # Swapped times could make b negative. Sorted here, they are named by the table's own check.
+    pair = seconds["small_delta"], seconds["big_delta"]
+    return b_value(column.values / STRENGTH_UNITS[unit], np.minimum(*pair), np.maximum(*pair))
+
+
+def _holds_strength(columns: Columns, seconds: Mapping[str, NDArray]) -> bool:
+    """Tell Camino's `x y z G Δ δ TE` from `x y z b Δ δ [TE]`, in a table with no header."""
+    column = columns["weighting"]
+    unit = _strength_unit(column)
+    if not 100 <= _b_from_strength(column, unit, seconds).max() <= 1e5:
+        return False
+    # Under 1 it is a usual G in T/m, and too low a b in ms/µm² to size cells with.
+    usual_strength = column.peak / STRENGTH_UNITS[unit] < 1
+    like_camino = unit == "T/m" and columns["big_delta"].peak < 0.5
+    if usual_strength == like_camino:
+        return like_camino
+    raise InputError(
+        f"{column.source}: the fourth column, which reaches {column.peak:g}, could be b or the "
+        "gradient strength. Add a header, or give its unit with --b_unit (b_unit in Python): "
+        f"{', '.join(B_UNITS | STRENGTH_UNITS)}."
+    )
