@@ -1,29 +1,147 @@
-"""Read and write NIfTI maps."""
+"""Read and write NIfTI images. Affines are in mm."""
 
+import math
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import nibabel as nib
 import numpy as np
+from isal import igzip, isal_zlib
+from nibabel.arrayproxy import ArrayProxy
+from nibabel.filebasedimages import ImageFileError
+from nibabel.openers import ImageOpener
+from nibabel.spatialimages import HeaderDataError
 from numpy.typing import ArrayLike, NDArray
 
 from dipy_cmm._support.errors import InputError
 
+MAX_IMAGE_VALUES = 2**34  # 64 GiB as float32
+GRID_TOLERANCE = 0.05  # voxels
+
+_BEST_DEFLATE_RATIO = 1032
+_MM_PER_UNIT = {1: 1e3, 3: 1e-3}  # NIfTI's codes for metres and microns
+_NIFTI1_MAX_LENGTH = 32767
+_PIECE = 2**18  # values converted at a time, which stay in the processor's cache
+
+
+class ImageFile:
+    """An image whose header has been checked, and whose values have not been read yet.
+
+    Attributes
+    ----------
+    shape : tuple of int
+        With at least three axes.
+    affine : (4, 4) array
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        with self._reading():
+            image: Any = nib.load(path)
+        self._proxy = getattr(image, "dataobj", None)
+        if not isinstance(self._proxy, ArrayProxy) or self._proxy.dtype.kind not in "iufc":
+            raise InputError(f"{path} is not a NIfTI image with one number a voxel and volume.")
+        self.shape = tuple(map(int, image.shape)) + (1,) * (3 - image.ndim)
+        self.affine = np.array(image.affine)
+        if "xyzt_units" in image.header:
+            self.affine[:3] *= _MM_PER_UNIT.get(int(image.header["xyzt_units"]) % 8, 1.0)
+        if not np.isfinite(self.affine).all() or np.linalg.matrix_rank(self.affine[:3, :3]) < 3:
+            raise InputError(f"{path} has an invalid affine: a voxel size is zero or no number.")
+        self._data_path = Path(self._proxy.file_like)
+        check_size(str(path), self.shape)
+        self._check_length()
+
+    def _check_length(self) -> None:
+        needed = self._proxy.offset + math.prod(self.shape) * self._proxy.dtype.itemsize
+        ratio = {".nii": 1, ".img": 1, ".gz": _BEST_DEFLATE_RATIO}
+        with self._reading():
+            held = self._data_path.stat().st_size
+        if held * ratio.get(self._data_path.suffix.lower(), math.inf) < needed:
+            raise self._truncated()
+
+    def _truncated(self) -> InputError:
+        return InputError(f"{self.path} is cut short: it cannot fill its shape, {self.shape}.")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        damage = (EOFError, ValueError, OverflowError, zlib.error, isal_zlib.error)
+        try:
+            yield
+        except InputError:
+            raise
+        except (OSError, ImageFileError, HeaderDataError, *damage) as error:
+            raise InputError(f"Cannot read {self.path} as an image: {error}") from error
+
+    def read(self) -> NDArray:
+        """All values, in their stored type or, if they are scaled, as floats."""
+        dtype = self._proxy.dtype.newbyteorder("=")
+        if (self._proxy.slope, self._proxy.inter) != (1, 0):
+            dtype = np.result_type(dtype, np.float32)
+        values = allocate(str(self.path), self.shape, dtype)
+        self.read_into(values.reshape(-1, 1, order="F"), np.ones(1, dtype=bool))
+        return values
+
+    def read_into(self, out: NDArray, kept: NDArray[np.bool_]) -> None:
+        """Stream the image, as ``len(kept)`` volumes, into the columns of `out`.
+
+        `out` is (voxels, kept volumes), in Fortran order. Nothing else of that size is held.
+        Complex values become magnitudes if `out` is real.
+        """
+        proxy = self._proxy
+        buffer = np.empty(min(_PIECE, len(out)), proxy.dtype)
+        # ISA-L inflates about twice as fast as zlib.
+        opener: Any = igzip.open if self._data_path.suffix.lower() == ".gz" else ImageOpener
+        with self._reading(), opener(self._data_path, "rb") as file, np.errstate(over="ignore"):
+            file.seek(proxy.offset)
+            for keep, column in zip(kept, np.cumsum(kept) - 1, strict=True):
+                for start in range(0, len(out), _PIECE):
+                    piece = buffer[: len(out) - start]
+                    if file.readinto(piece.view(np.uint8)) != piece.nbytes:
+                        raise self._truncated()
+                    if not keep:
+                        continue
+                    if (proxy.slope, proxy.inter) != (1, 0):
+                        piece = piece * np.float64(proxy.slope) + np.float64(proxy.inter)
+                    if np.iscomplexobj(piece) and not np.iscomplexobj(out):
+                        piece = abs(piece)
+                    out[start : start + _PIECE, column] = piece
+            file.read(_PIECE)  # gzip checks its checksum only at the end of the file
+
+
+def check_size(name: str, shape: tuple[int, ...]) -> None:
+    """Raise if an image is empty or beyond the size limit."""
+    if min(shape) < 1 or math.prod(shape) > MAX_IMAGE_VALUES:
+        raise InputError(
+            f"{name} has shape {shape}, but an image may hold 1 to {MAX_IMAGE_VALUES:,} values."
+        )
+
+
+def allocate(name: str, shape: tuple[int, ...], dtype: Any) -> NDArray:
+    """An empty array in NIfTI's own (Fortran) order, for the image called `name`."""
+    try:
+        return np.empty(shape, dtype, order="F")
+    except MemoryError as error:
+        raise InputError(f"{name} does not fit in this machine's memory: {error}") from None
+
 
 def load_map(path: str | Path) -> tuple[NDArray, NDArray]:
     """Return an image's values, with at least three axes, and its affine."""
-    try:
-        image = nib.load(path)
-        values = np.asarray(image.dataobj)
-    except (OSError, EOFError, nib.filebasedimages.ImageFileError) as error:
-        raise InputError(f"Cannot read {path} as an image: {error}") from error
-    return np.atleast_3d(values), image.affine
+    image = ImageFile(path)
+    return image.read(), image.affine
 
 
 def load_mask(path: str | Path, shape: tuple[int, ...], affine: ArrayLike) -> NDArray[np.bool_]:
     """Read a mask that must lie on the given grid."""
-    values, mask_affine = load_map(path)
-    check_same_grid(str(path), values.shape, mask_affine, shape, affine)
-    return np.nan_to_num(values) != 0
+    image = ImageFile(path)
+    check_same_grid(str(path), image.shape, image.affine, shape, affine)
+    if math.prod(image.shape[3:]) > 1:
+        raise InputError(f"{path} has shape {image.shape}, but a mask is one volume.")
+    values = image.read().reshape(image.shape[:3], order="F")
+    return (values != 0) & ~np.isnan(values)
 
 
 def check_same_grid(
@@ -36,14 +154,25 @@ def check_same_grid(
     """Raise unless the image called `name` has the expected voxel grid."""
     if tuple(shape[:3]) != tuple(expected_shape[:3]):
         raise InputError(f"{name} has shape {shape[:3]}, but {expected_shape[:3]} is needed.")
-    if not np.allclose(affine, expected_affine, atol=1e-3):
-        raise InputError(f"{name} lies on another grid: its affine differs.")
+    # Measured in voxels, one tolerance serves both micron and millimetre grids.
+    corners = np.array(list(product(*((0, n) for n in (*shape, 1, 1)[:3]), [1]))).T
+    moved = np.linalg.solve(np.asarray(expected_affine), np.asarray(affine) @ corners)
+    shift = abs(moved - corners).max()
+    if not shift <= GRID_TOLERANCE:
+        raise InputError(
+            f"{name} lies on another grid: its affine differs, by up to {shift:.2g} voxels."
+        )
 
 
 def save_map(path: str | Path, values: ArrayLike, affine: ArrayLike) -> None:
     """Write an image. Floats are stored as float32 and booleans as uint8."""
-    values = np.asarray(values)
+    values, affine = np.asarray(values), np.asarray(affine)
     dtype = {"f": np.float32, "b": np.uint8}.get(values.dtype.kind, values.dtype)
-    image = nib.Nifti1Image(values.astype(dtype, copy=False), np.asarray(affine), dtype=dtype)
+    kind = nib.Nifti1Image if max(values.shape) <= _NIFTI1_MAX_LENGTH else nib.Nifti2Image
+    image = kind(values.astype(dtype, copy=False), affine, dtype=dtype)
     image.header.set_xyzt_units("mm")
+    # Some viewers read only the qform, which cannot hold a shear.
+    image.header.set_qform(affine, code="aligned")
+    if not np.allclose(image.header.get_qform(), affine, atol=1e-4 * abs(affine[:3, :3]).max()):
+        image.header["qform_code"] = 0
     nib.save(image, path)

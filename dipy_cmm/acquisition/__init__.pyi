@@ -1,6 +1,11 @@
+from .coherence import more_coherent_axes as more_coherent_axes
 from .protocols import breast_protocol as breast_protocol
 from .protocols import heart_protocol as heart_protocol
 from .reading import read_scheme as read_scheme
+from .scan import Scan as Scan
+from .summary import describe as describe
+from .summary import select_measurements as select_measurements
+from .summary import summary_table as summary_table
 from .table import PGSETable as PGSETable
 from .table import pgse_table as pgse_table
 from .writing import FSL_EXTENSIONS as FSL_EXTENSIONS

@@ -99,10 +99,16 @@ def _size(table: TextTable) -> str:
     return "{} rows of {} values".format(*table.shape)
 
 
+def _comma_hint(table: TextTable) -> str:
+    may_be_decimal = table.separator == "," and table.shape[1] == 2
+    return " If its commas are decimal, write points." if may_be_decimal else ""
+
+
 def _values(table: TextTable) -> Column:
     if 1 not in table.shape:
-        hint = " If its commas are decimal, write points." if table.separator == "," else ""
-        raise InputError(f"{table.path} has {_size(table)}, not one row or one column.{hint}")
+        raise InputError(
+            f"{table.path} has {_size(table)}, not one row or one column.{_comma_hint(table)}"
+        )
     values = table.numbers().ravel()
     return Column(values, str(table.path), np.broadcast_to(table.lines, len(values)))
 
@@ -236,9 +242,7 @@ def _unnamed_columns(table: TextTable) -> Columns:
         layout[3] = "strength" if says_strength else "weighting"
     else:
         hint = " If it holds directions, give the bval file too." if 3 in table.shape else ""
-        hint += " If its commas are decimal, write points." * (
-            width == 2 and table.separator == ","
-        )
+        hint += _comma_hint(table)
         raise InputError(
             f"{table.path} has {_size(table)}, and no header that names b or G. Expected "
             f"b-values alone, 'x y z b', or 'x y z b Δ δ' with or without TE.{hint}"

@@ -30,10 +30,10 @@ def cluster(
     return (np.cumsum(starts) - 1)[inverse]
 
 
-def shell_labels(gtab: PGSETable) -> NDArray[np.intp]:
-    """Each measurement's b-value shell, counted from the lowest."""
+def shell_labels(gtab: PGSETable, rows: NDArray | slice = slice(None)) -> NDArray[np.intp]:
+    """Each measurement's b-value shell, counted from the lowest, among some rows or all."""
     # Cross terms with the imaging gradients spread a small-bore shell by nearly 20%.
-    return cluster(gtab.bvals, absolute=1.0, relative=SHELL_TOLERANCE, span=2.5)
+    return cluster(gtab.bvals[rows], absolute=1.0, relative=SHELL_TOLERANCE, span=2.5)
 
 
 def timing_labels(gtab: PGSETable) -> NDArray[np.intp]:

@@ -1,0 +1,158 @@
+"""Show an acquisition as it was understood, and choose a part of it."""
+
+import numpy as np
+from dipy.core.gradients import GradientTable
+from numpy.typing import ArrayLike, NDArray
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.acquisition.groups import (
+    SHELL_TOLERANCE,
+    baseline_labels,
+    cluster,
+    shell_labels,
+    timing_labels,
+)
+from dipy_cmm.acquisition.table import TIME_TOLERANCE, PGSETable, as_pgse_table
+
+_MAX_ROWS = 16
+_MAX_SHELLS = 10
+
+
+def summary_table(gtab: GradientTable) -> tuple[list[str], list[list[str]]]:
+    """The header and rows of `describe`: one row for each timing, or ranges if they are many.
+
+    "b=0" counts the reference measurements that share the row's S0.
+    """
+    gtab = as_pgse_table(gtab)
+    reference, baselines = gtab.reference_mask, _baselines(gtab)
+    shown = ~reference if not reference.all() else reference
+    keys = timing_labels(gtab) * len(gtab) + baselines
+    distinct = np.unique(keys[shown])
+    rows = []
+    for some in np.array_split(distinct, len(distinct) if len(distinct) <= _MAX_ROWS else 4):
+        members = shown & np.isin(keys, some)
+        times = (gtab.small_delta, gtab.big_delta, gtab.echo_time)
+        rows.append(
+            [
+                *(
+                    "?" if t is None else _span(t[members] * 1e3, TIME_TOLERANCE * 1e3)
+                    for t in times
+                ),
+                str(np.count_nonzero(reference & np.isin(baselines, baselines[members]))),
+                _shell_text(gtab, members),
+            ]
+        )
+    return ["δ (ms)", "Δ (ms)", "TE (ms)", "b=0", "b (s/mm²) × measurements"], rows
+
+
+def describe(gtab: GradientTable) -> str:
+    """A few lines of text that show an acquisition's timings, echo times and shells."""
+    gtab = as_pgse_table(gtab)
+    header, rows = summary_table(gtab)
+    widths = [max(len(row[index]) for row in (header, *rows)) for index in range(len(header) - 1)]
+    title = f"{len(gtab)} measurements"
+    if gtab.has_timing:
+        title += f", gradients up to {gtab.strength.max() * 1e3:.0f} mT/m"
+    if (gtab.averages != 1).any():
+        title += f", {_span(gtab.averages, 0)} averages"
+    lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in (header, *rows)]
+    return "\n".join([title, *lines])
+
+
+def select_measurements(
+    gtab: GradientTable, bvals: ArrayLike | None = None, big_deltas: ArrayLike | None = None
+) -> NDArray[np.bool_]:
+    """Mark the measurements of some shells or diffusion times, and the b=0 rows that they need.
+
+    Parameters
+    ----------
+    gtab : GradientTable
+    bvals : array_like, optional
+        Shells to keep, in s/mm². At each timing, the nearest shell within 8% is kept.
+    big_deltas : array_like, optional
+        Pulse separations Δ to keep, in s.
+    """
+    gtab = as_pgse_table(gtab)
+    if bvals is None and big_deltas is None:
+        return np.ones(len(gtab), dtype=bool)
+    reference = gtab.reference_mask
+    keep = ~reference
+    if big_deltas is not None:
+        keep = _at_times(gtab, keep, np.ravel(big_deltas))
+    if bvals is not None:
+        keep = _in_shells(gtab, keep, np.ravel(bvals))
+    if not keep.any():
+        raise InputError("The selection holds no diffusion-weighted measurement.")
+    baselines = _baselines(gtab)
+    keep |= reference & np.isin(baselines, baselines[keep])
+    if gtab.echo_time is None:
+        # Row order may be all that ties a b=0 to its timing. Drop those that would change sides.
+        before, after, weighted = baselines[keep], _baselines(gtab[keep]), ~reference[keep]
+        pairs = before * len(gtab) + after
+        keep[keep] = np.isin(pairs, pairs[weighted])
+    return keep
+
+
+def _at_times(gtab: PGSETable, among: NDArray, wanted: NDArray) -> NDArray[np.bool_]:
+    if not gtab.has_timing:
+        raise InputError("The acquisition has no diffusion times to choose from.")
+    keep = np.zeros_like(among)
+    for time in wanted:
+        matches = among & (abs(gtab.big_delta - time) <= TIME_TOLERANCE)
+        if not matches.any():
+            times = gtab.big_delta[among]
+            means, _ = _means(times, cluster(times, absolute=TIME_TOLERANCE))
+            raise InputError(f"No measurement has Δ = {time:g} s. There are: {_listed(means)} s.")
+        keep |= matches
+    return keep
+
+
+def _in_shells(gtab: PGSETable, among: NDArray, wanted: NDArray) -> NDArray[np.bool_]:
+    timings, shell_b = timing_labels(gtab), np.full(len(gtab), np.inf)
+    for timing in np.unique(timings[among]):
+        rows = np.flatnonzero(among & (timings == timing))
+        labels = shell_labels(gtab, rows)
+        shell_b[rows] = _means(gtab.bvals[rows], labels)[0][labels]
+    keep = np.zeros_like(among)
+    for b in wanted:
+        distance, nearest = abs(shell_b - b), np.full(timings.max() + 1, np.inf)
+        np.minimum.at(nearest, timings, distance)
+        matches = (distance == nearest[timings]) & (distance <= max(SHELL_TOLERANCE * b, 1.0))
+        if not matches.any() and b != 0:
+            shells = _listed(np.unique(shell_b[among].round()))
+            raise InputError(f"No shell has b = {b:g} s/mm². There are: {shells} s/mm².")
+        keep |= matches
+    return keep
+
+
+def _baselines(gtab: PGSETable) -> NDArray[np.intp]:
+    """Even a table that cannot be fitted as it stands can be shown and cut."""
+    try:
+        return baseline_labels(gtab)
+    except InputError:
+        return np.zeros(len(gtab), dtype=np.intp)
+
+
+def _means(values: NDArray, labels: NDArray) -> tuple[NDArray, NDArray]:
+    counts = np.bincount(labels)
+    return np.bincount(labels, values) / counts, counts
+
+
+def _listed(values: NDArray) -> str:
+    texts = [f"{value:g}" for value in values]
+    return ", ".join(texts if len(texts) <= 50 else [*texts[:25], "…", *texts[-25:]])
+
+
+def _span(values: NDArray, tolerance: float) -> str:
+    if np.ptp(values) <= tolerance:
+        return f"{values.mean():.4g}"
+    return f"{values.min():.4g}–{values.max():.4g}"
+
+
+def _shell_text(gtab: PGSETable, members: NDArray) -> str:
+    means, counts = _means(gtab.bvals[members], shell_labels(gtab, members))
+    if len(means) > _MAX_SHELLS:
+        return f"{means[0]:.0f}–{means[-1]:.0f} × {counts.sum()}, in {len(means)} shells"
+    if len(means) > 1 and np.ptp(counts) == 0:
+        return f"{', '.join(f'{b:.0f}' for b in means)} × {counts[0]} each"
+    return ", ".join(f"{b:.0f} × {count}" for b, count in zip(means, counts, strict=True))
