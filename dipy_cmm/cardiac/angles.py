@@ -17,7 +17,9 @@ from numpy.typing import ArrayLike, NDArray
 from dipy_cmm._support.errors import InputError
 from dipy_cmm.cardiac.frames import as_frames, axial_angle
 from dipy_cmm.cardiac.geometry import Ventricle, unit, ventricle_geometry
+from dipy_cmm.cardiac.sectors import transmural_profile
 
+HELIX_COLORMAP = "turbo"  # from -90° to 90°, in maps and on streamlines
 APEX_UNKNOWN = (
     "The wall has no single closed end, so the apex is unknown, and with it the sign of the "
     "transverse and sheetlet angles. Only the helix angle is given. For the others, give "
@@ -51,6 +53,15 @@ class FiberAngles:
         """The angles that could be measured, by name."""
         names = ("helix", "transverse", "sheetlet") if self.ventricle.oriented else ("helix",)
         return {name: getattr(self, name) for name in names}
+
+    @property
+    def helix_slope(self) -> float:
+        """The helix angle's change across the wall, from a line through the layers' medians."""
+        depths, quartiles = transmural_profile(self.helix, self.ventricle.depth)
+        filled = np.isfinite(quartiles[:, 1])
+        if filled.sum() < 2:
+            return np.nan
+        return float(np.polyfit(depths[filled], quartiles[filled, 1], 1)[0])
 
 
 def fiber_angles(

@@ -15,12 +15,13 @@ import numpy as np
 from nibabel.affines import apply_affine, voxel_sizes
 from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
+from scipy.linalg import null_space
 
 from dipy_cmm._support.errors import InputError
 
 _SMOOTHING = 1.5  # voxels: enough to hide a mask's staircase
 _FACING = 0.6  # the cosine past which a surface faces the axis; a base cut 30° askew has 0.5
-_MARGIN = 7  # voxels kept around the wall, which cover the smoothing kernel
+_MARGIN = 2  # voxels kept around the wall, for its surface and the gradient there
 
 
 @dataclass(frozen=True)
@@ -78,17 +79,20 @@ def ventricle_geometry(
     mask, affine = _checked_grid(mask, affine)
     given_axis = None if long_axis is None else _checked_axis(long_axis)
     corners = [(max(i.min() - _MARGIN, 0), i.max() + _MARGIN + 1) for i in np.nonzero(mask)]
-    wall = mask[tuple(slice(*ends) for ends in corners)]
+    cropped = mask[tuple(slice(*ends) for ends in corners)]
+    wall = _without_holes(cropped)
     linear, spacing = affine[:3, :3], voxel_sizes(affine)
+    sigmas = _sigmas(wall, spacing)
 
     # Positions are relative to the cropped grid until the end.
     points = np.argwhere(wall) @ linear.T
     shell = np.argwhere(ndimage.binary_dilation(wall) & ~wall)
     if len(shell) < 12:
         raise InputError("The mask has too little surface to be the wall of a ventricle.")
-    surface, normals = shell @ linear.T, _normals(wall, shell, linear)
+    surface, normals = shell @ linear.T, _normals(wall, shell, linear, sigmas)
     centroid = points.mean(axis=0)
-    axis, offset = _fit_axis(surface - centroid, normals, given_axis)
+    guess, fixed = _first_guess(points - centroid) if given_axis is None else (given_axis, True)
+    axis, offset = _fit_axis(surface - centroid, normals, guess, fixed=fixed)
     centre = centroid + offset
     closed_side, tip, radius = _closed_end(points - centre, axis, spacing)
 
@@ -106,7 +110,8 @@ def ventricle_geometry(
             "The mask surrounds no cavity. It must be the left ventricle's wall alone, "
             "without the blood or buffer inside."
         )
-    depth, radial = _through_wall(wall, endocardium, epicardium, linear, spacing)
+    depth, radial = _through_wall(wall, endocardium, epicardium, linear, sigmas)
+    depth, radial = depth[cropped[wall]], radial[cropped[wall]]
 
     if given_axis is None and closed_side > 0:
         axis, tip = -axis, -tip
@@ -152,10 +157,21 @@ def _checked_axis(long_axis: ArrayLike) -> NDArray:
     return unit(axis)
 
 
-def _sigmas(linear: NDArray) -> NDArray:
+def _without_holes(wall: NDArray) -> NDArray:
+    """Fill vessels and dropped voxels, whose surfaces would pass for the ventricle's."""
+    gaps, _ = ndimage.label(~wall)
+    small = np.bincount(gaps.ravel()) < 0.01 * wall.sum()
+    return wall | small[gaps]
+
+
+def _sigmas(wall: NDArray, spacing: NDArray) -> NDArray:
     """The smoothing in voxels. It is the same in mm along each axis, so normals are not bent."""
-    spacing = np.linalg.norm(linear, axis=0)
-    return _SMOOTHING * np.median(spacing) / spacing
+    width = _SMOOTHING * np.median(spacing)
+    if spacing.max() > width:
+        # Join thick slices, as far as that leaves the wall's two sides apart.
+        half_thickness = ndimage.distance_transform_edt(wall, sampling=spacing).max()
+        width = max(width, min(spacing.max(), half_thickness))
+    return width / spacing
 
 
 def _gradient(volume: NDArray, where: tuple[NDArray, ...], linear: NDArray) -> NDArray:
@@ -167,30 +183,47 @@ def _gradient(volume: NDArray, where: tuple[NDArray, ...], linear: NDArray) -> N
     return np.stack(along_axes, axis=-1) @ np.linalg.inv(linear)
 
 
-def _normals(wall: NDArray, shell: NDArray, linear: NDArray) -> NDArray:
+def _normals(wall: NDArray, shell: NDArray, linear: NDArray, sigmas: NDArray) -> NDArray:
     # Repeating the edge keeps the image's border from counting as a surface.
-    smooth = ndimage.gaussian_filter(wall.astype(np.float32), _sigmas(linear), mode="nearest")
+    smooth = ndimage.gaussian_filter(wall.astype(np.float32), sigmas, mode="nearest")
     return -unit(_gradient(smooth, tuple(shell.T), linear))
 
 
-def _fit_axis(points: NDArray, normals: NDArray, axis: NDArray | None) -> tuple[NDArray, NDArray]:
+def _first_guess(points: NDArray) -> tuple[NDArray, bool]:
+    """The direction in which the view from the origin is clearest, and whether to keep it."""
+    spreads, axes = np.linalg.eigh(points.T @ points)
+    if spreads[0] < 0.02 * spreads[1]:  # a slice or two say nothing of the wall's slope
+        return axes[:, 0], True
+    steps = np.arange(600)
+    z, azimuth = 1 - (2 * steps + 1) / len(steps), steps * np.pi * (3 - 5**0.5)
+    rho = np.sqrt(1 - z**2)
+    candidates = np.stack([rho * np.cos(azimuth), rho * np.sin(azimuth), z], axis=1)
+    sample = unit(np.random.default_rng(0).choice(points, 2000))
+    return candidates[np.quantile(candidates @ sample.T, 0.98, axis=1).argmin()], False
+
+
+def _fit_axis(
+    points: NDArray, normals: NDArray, guess: NDArray, *, fixed: bool
+) -> tuple[NDArray, NDArray]:
     """The direction of the line that best meets the normals, and its point nearest the origin.
 
     A normal n at x meets the line along a through p when a·(x × n) + (p × a)·n = 0. That is
-    linear in a and m = p × a, so eliminating m leaves a 3 × 3 eigenproblem. Reweighting
-    discounts papillary muscles and a skew base.
+    linear in a and p × a, each of which has two components across the current direction.
+    Reweighting discounts papillary muscles.
     """
+    # The base is left out: its normals meet any line at right angles to it, however it was cut.
+    sides = normals @ guess < 0.7
+    points, normals = points[sides], normals[sides]
     moments = np.cross(points, normals)
-    weights = np.ones(len(points))
+    axis, weights = guess, np.ones(len(points))
     for _ in range(30):
-        weighted = normals.T * weights
-        to_moment = -np.linalg.pinv(weighted @ normals, rcond=1e-6) @ weighted @ moments
-        misses = moments + normals @ to_moment
-        direction = np.linalg.eigh(misses.T * weights @ misses)[1][:, 0] if axis is None else axis
-        residuals = misses @ direction
-        scale = 3 * np.median(abs(residuals)) + 1e-9
-        weights = 1 / (1 + (residuals / scale) ** 2) ** 2
-    return direction, np.cross(direction, to_moment @ direction)
+        across = null_space(axis[None])
+        design = np.hstack([normals @ across, moments @ across * (not fixed)])
+        solution = np.linalg.lstsq(design * weights[:, None], -moments @ axis * weights, 1e-6)[0]
+        residuals = moments @ axis + design @ solution
+        weights = 1 / (1 + (residuals / (3 * np.median(abs(residuals)) + 1e-9)) ** 2)
+        axis = unit(axis + across @ solution[2:])
+    return axis, np.cross(axis, across @ solution[:2])
 
 
 def _closed_end(points: NDArray, axis: NDArray, spacing: NDArray) -> tuple[int, float, float]:
@@ -221,10 +254,10 @@ def _escapes(wall: NDArray, starts: NDArray, steps: NDArray) -> NDArray:
 
 
 def _through_wall(
-    wall: NDArray, endocardium: NDArray, epicardium: NDArray, linear: NDArray, spacing: NDArray
+    wall: NDArray, endocardium: NDArray, epicardium: NDArray, linear: NDArray, sigmas: NDArray
 ) -> tuple[NDArray, NDArray]:
     """Each wall voxel's depth and outward direction."""
-    distances = []
+    spacing, distances = np.linalg.norm(linear, axis=0), []
     for surface in (endocardium, epicardium):
         elsewhere = np.ones(wall.shape, dtype=bool)
         elsewhere[tuple(surface.T)] = False
@@ -234,5 +267,5 @@ def _through_wall(
 
     field = np.zeros((*wall.shape, 3), dtype=np.float32)
     field[wall] = _gradient(distances[0] - distances[1], np.nonzero(wall), linear)
-    smooth = ndimage.gaussian_filter(field, _sigmas(linear), mode="nearest", axes=(0, 1, 2))
+    smooth = ndimage.gaussian_filter(field, sigmas, mode="nearest", axes=(0, 1, 2))
     return inner / (inner + outer), unit(smooth[wall].astype(float))

@@ -1,0 +1,175 @@
+"""Trade resolution for signal: the Butterworth low-pass, and in-plane averaging.
+
+Both act on magnitudes, so they keep the noise floor and shrink the spread. A fit measures the two
+from the air, which must therefore stay noise alone. A plain low-pass would fill it with ringing
+from the bright sample, many times larger than the filtered noise. So air, buffer and tissue are
+each filtered apart, with the rest of the image filled in from the region's own voxels.
+"""
+
+from functools import partial
+
+import numpy as np
+from nibabel.affines import from_matvec
+from numpy.typing import ArrayLike, NDArray
+from scipy import fft, ndimage
+from skimage.filters import butterworth
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm._support.parallel import map_chunks, slices
+
+_CHUNK_VALUES = 1_000_000
+
+
+def butterworth_filter(
+    data: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    order: int = 4,
+    cutoff: float = 1 / 3,
+    in_plane: bool = False,
+    n_jobs: int = -1,
+) -> NDArray[np.float32]:
+    """Low-pass each volume with the gain 1 / (1 + (f / cutoff)^(2 order)), as in Farzi 2021.
+
+    Air is found and filtered apart from the sample. Voxels that are zero throughout, or hold a
+    value that is not finite, stay as they are and do not affect the others.
+
+    Parameters
+    ----------
+    data : (X, Y, Z) or (X, Y, Z, N) array_like
+    mask : (X, Y, Z) array_like, optional
+        The tissue, which is then filtered apart from the buffer, so that neither leaks.
+    order : int
+    cutoff : float
+        As a share of the Nyquist frequency.
+    in_plane : bool
+        Filter each slice by itself, as suits thick slices.
+    n_jobs : int
+    """
+    series = _as_series(data)
+    if not (0.05 <= cutoff <= 1 and 1 <= order <= 16):
+        raise InputError("cutoff must be from 0.05 to 1 of Nyquist, and order from 1 to 16.")
+    shape = series.shape[:3]
+    tissue = np.zeros(shape, dtype=bool) if mask is None else np.nan_to_num(mask) != 0
+    if tissue.shape != shape:
+        raise InputError(f"The mask has shape {tissue.shape}, but the data has {shape}.")
+
+    # One row for each volume, which is how NIfTI stores them and how the transform is fastest.
+    volumes = np.array(np.moveaxis(series, 3, 0), dtype=np.float32, order="C")
+    rows = volumes.reshape(len(volumes), -1)
+    usable = np.isfinite(volumes).all(axis=0) & volumes.any(axis=0)
+    air = _air(volumes, usable) & ~tissue
+    flat = in_plane or shape[2] == 1
+    margin = np.ceil(2 / cutoff * np.array([1, 1, not flat])).astype(int)
+    regions = [tissue & usable, usable & ~air & ~tissue]
+    layouts = [_mirrored(region, margin) for region in regions if region.any()]
+    layouts += [_scattered(air)] if air.any() else []
+    low_pass = partial(butterworth, cutoff_frequency_ratio=cutoff / 2, high_pass=False, order=order)
+
+    def filter_volumes(part: slice) -> None:
+        for source, own in layouts:
+            block = rows[part].take(source, axis=1)
+            if flat:
+                planes = np.moveaxis(block, 3, 1)
+                smooth = low_pass(planes.reshape(-1, *source.shape[:2]), channel_axis=0)
+                smooth = np.moveaxis(smooth.reshape(planes.shape), 1, 3)
+            else:
+                smooth = low_pass(block, channel_axis=0)
+            rows[part, source[own]] = smooth[:, own]
+
+    parts = slices(len(rows), max(_CHUNK_VALUES // rows.shape[1], 1))
+    list(map_chunks(filter_volumes, parts, n_jobs=n_jobs, progress="Filtering"))
+    return np.moveaxis(volumes, 0, 3).reshape(np.shape(data))
+
+
+def downsample(data: ArrayLike, affine: ArrayLike, factor: int) -> tuple[NDArray, NDArray]:
+    """Average blocks of `factor` × `factor` voxels in each slice, as in Figure 9 of Bailey 2017.
+
+    Where `factor` does not divide the image, the last block overlaps the one before it, so that
+    no voxel is lost and all blocks have the same noise. Values that are not finite are left out.
+
+    Parameters
+    ----------
+    data : (X, Y, Z) or (X, Y, Z, N) array_like
+        Slices lie along the third axis. A boolean mask keeps the blocks that lie wholly in it.
+    affine : (4, 4) array_like
+    factor : int
+
+    Returns
+    -------
+    data, affine : ndarray
+    """
+    series = _as_series(data)
+    if factor % 1 or not 1 <= factor <= min(series.shape[:2]):
+        raise InputError(f"factor must be a whole number from 1 to {min(series.shape[:2])}.")
+    factor = int(factor)
+    x, y = (np.arange(0, size, factor).clip(max=size - factor) for size in series.shape[:2])
+    total = np.zeros((len(x), len(y), *series.shape[2:]))
+    count = np.zeros(total.shape, dtype=np.int32)
+    for i, j in np.ndindex(factor, factor):
+        values = series[np.ix_(x + i, y + j)]
+        finite = np.isfinite(values)
+        np.add(total, values, out=total, where=finite)
+        count += finite
+    means = total / np.where(count, count, np.nan)
+    result = means == 1 if series.dtype == bool else means.astype(np.float32)
+    scale = np.array([factor, factor, 1])
+    coarse = np.asarray(affine) @ from_matvec(np.diag(scale * 1.0), (scale - 1) / 2)
+    return result.reshape(total.shape[: np.ndim(data)]), coarse
+
+
+def _as_series(data: ArrayLike) -> NDArray:
+    values = np.asarray(data)
+    if values.ndim not in (3, 4) or np.iscomplexobj(values) or not values.size:
+        raise InputError(
+            f"The image must be real, with three or four axes, but is {values.dtype} with shape "
+            f"{values.shape}."
+        )
+    return values if values.ndim == 4 else values[..., None]
+
+
+def _air(volumes: NDArray, usable: NDArray) -> NDArray:
+    """The darkest plateau of the mean image, if it is far darker than the sample."""
+    if not usable.any():
+        return usable
+    means = volumes.sum(axis=0, where=usable) / len(volumes)
+    scatter = 0.52 / np.sqrt(len(volumes))  # of the mean of Rayleigh noise, relative to its level
+    level = np.percentile(means[usable], 1)
+    for _ in range(5):
+        air = usable & (means <= level * (1 + max(6 * scatter, 0.2)))
+        if not air.any():
+            return air
+        level = np.median(means[air])
+    brightest = volumes[np.argmax([volume[usable].mean() for volume in volumes])]
+    return air & (np.median(brightest[air]) < 0.2 * np.percentile(brightest[usable], 99))
+
+
+def _mirrored(region: NDArray, margin: NDArray) -> tuple[NDArray, NDArray]:
+    """A box around a region: the voxel that fills each place, and where the region itself is.
+
+    Outside the region stands its reflection in its own surface, which adds no edge to ring.
+    """
+    voxels = np.argwhere(region)
+    corner = voxels.min(axis=0) - margin
+    lengths = voxels.max(axis=0) + 1 + margin - corner
+    box = [
+        fft.next_fast_len(n, real=True) if m else n for n, m in zip(lengths, margin, strict=True)
+    ]
+    source = np.full(box, -1)
+    source[tuple((voxels - corner).T)] = np.flatnonzero(region)
+    own = source >= 0
+    nearest = ndimage.distance_transform_edt(
+        ~own, np.where(margin, 1, sum(box)), return_distances=False, return_indices=True
+    )
+    away = nearest - np.indices(box)
+    opposite = np.ravel_multi_index(tuple(nearest + away - np.sign(away)), box, mode="clip")
+    reflection = source.ravel()[opposite]
+    return np.where(reflection >= 0, reflection, source[tuple(nearest)]), own
+
+
+def _scattered(air: NDArray) -> tuple[NDArray, NDArray]:
+    """Like `_mirrored`, but filled at random, so that the noise stays white up to the edge."""
+    voxels = np.flatnonzero(air)
+    source = np.random.default_rng(0).choice(voxels, air.shape)
+    source[air] = voxels
+    return source, air

@@ -1,0 +1,169 @@
+"""Tractography through DIPY, with settings that scale with the voxel and so suit a small heart."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from dipy.data import default_sphere
+from dipy.tracking import tracker
+from dipy.tracking.stopping_criterion import ThresholdStoppingCriterion
+from dipy.tracking.streamline import Streamlines
+from joblib import effective_n_jobs
+from matplotlib import colormaps
+from nibabel.affines import apply_affine, voxel_sizes
+from numpy.typing import ArrayLike, NDArray
+from scipy import ndimage
+
+from dipy_cmm._support.errors import InputError, choose
+from dipy_cmm.cardiac.angles import HELIX_COLORMAP
+from dipy_cmm.cardiac.frames import axial_angle
+from dipy_cmm.cardiac.geometry import Ventricle, unit
+
+MAX_SEEDS = 1_000_000
+_METHODS = {
+    "deterministic": tracker.deterministic_tracking,
+    "probabilistic": tracker.probabilistic_tracking,
+}
+
+
+def stopping_map(params: Mapping[str, ArrayLike], mask: ArrayLike | None = None) -> NDArray:
+    """Where tracking may go: the cell fraction, and 0 where there is no fit.
+
+    Parameters
+    ----------
+    params : mapping
+        ``fit.params``. A model without `ic_fraction` gives 1 wherever it was fitted.
+    mask : array_like, optional
+        Outside it the map is 0.
+    """
+    fraction = params.get("ic_fraction")
+    if fraction is None:
+        fraction = np.isfinite(next(iter(params.values())))
+    values = np.nan_to_num(np.asarray(fraction, dtype=float))
+    if mask is None:
+        return values
+    if np.shape(mask) != values.shape:
+        raise InputError(f"The mask has shape {np.shape(mask)}, but the fit has {values.shape}.")
+    return values * (np.nan_to_num(mask) != 0)
+
+
+def tracking_settings(affine: ArrayLike) -> dict[str, float]:
+    """Keywords for the functions of ``dipy.tracking.tracker``, whose defaults suit a brain.
+
+    Steps are half a voxel, and lengths 5 to 100 voxels: for 0.1875 mm voxels, 0.09 mm, and 1 to
+    19 mm, which is about once round a mouse's ventricle. Circular fibres never end by themselves.
+    """
+    voxel = float(voxel_sizes(np.asarray(affine)).min())
+    return {"step_size": voxel / 2, "min_len": 5 * voxel, "max_len": 100 * voxel, "max_angle": 30.0}
+
+
+def track_fibers(
+    pam: Any,
+    stopping: ArrayLike,
+    *,
+    method: str = "deterministic",
+    threshold: float = 0.25,
+    seeds: int = 5000,
+    seed_mask: ArrayLike | None = None,
+    seed: int = 0,
+    n_jobs: int = -1,
+    **settings: float,
+) -> Streamlines:
+    """Track a fit's fibres.
+
+    Parameters
+    ----------
+    pam : PeaksAndMetrics
+        From ``fit.to_pam(affine)`` or ``peaks.pam5``.
+    stopping : (X, Y, Z) array_like
+        From `stopping_map`.
+    method : {"deterministic", "probabilistic"}
+        The second draws from the fit's ODF, and so follows a fitted dispersion.
+    threshold : float
+        Streamlines end where `stopping` falls below it.
+    seeds : int
+        How many starting points are drawn, where `stopping` is above the threshold.
+    seed_mask : (X, Y, Z) array_like, optional
+        Confines the starting points.
+    seed : int
+        Of the random numbers.
+    n_jobs : int
+    **settings
+        Replace entries of `tracking_settings`.
+
+    Returns
+    -------
+    Streamlines
+        In world coordinates.
+    """
+    function = _METHODS[choose("method", method, _METHODS)]
+    defaults = tracking_settings(pam.affine)
+    settings = defaults | {choose("setting", k, defaults): v for k, v in settings.items()}
+    _check_settings(settings, seeds, seed, n_jobs)
+    stopping = np.nan_to_num(np.asarray(stopping, dtype=float))
+    start = np.ones(stopping.shape) if seed_mask is None else np.nan_to_num(seed_mask)
+    if not stopping.shape == start.shape == pam.peak_values.shape[:3]:
+        raise InputError("The peaks, the stopping map and the seed mask must have one shape.")
+    voxels = np.argwhere((stopping > threshold) & (start != 0) & (pam.peak_values[..., 0] > 0))
+    if not len(voxels):
+        raise InputError(
+            f"There is nowhere to start: no seed voxel has a fibre and a stopping value above "
+            f"the threshold of {threshold:g}."
+        )
+    rng = np.random.default_rng(seed)
+    voxels = rng.choice(voxels, seeds)
+    points = apply_affine(pam.affine, voxels + rng.uniform(-0.5, 0.5, voxels.shape))
+    tracks = function(
+        points,
+        ThresholdStoppingCriterion(stopping, threshold),
+        pam.affine,
+        # Given these, DIPY need not search each seed's ODF for its peak.
+        seed_directions=np.ascontiguousarray(pam.peak_dirs[(*voxels.T, 0)], dtype=float),
+        sh=pam.shm_coeff,
+        sphere=default_sphere,
+        random_seed=seed + 1,  # DIPY takes 0 as unseeded
+        nbr_threads=effective_n_jobs(n_jobs),
+        **settings,
+    )
+    return Streamlines(tracks)
+
+
+def streamline_helix(streamlines: Sequence[NDArray], ventricle: Ventricle) -> list[NDArray]:
+    """The helix angle of each streamline at each of its points, in degrees.
+
+    It is measured from the streamline's own direction, in the nearest voxel of the wall.
+    Streamlines are in world coordinates.
+    """
+    if not len(streamlines):
+        return []
+    ends = np.cumsum([len(line) for line in streamlines])
+    points = np.concatenate(list(streamlines))
+    steps = np.diff(points, axis=0, prepend=points[:1], append=points[-1:])
+    steps[ends] = 0  # from one streamline to the next
+    tangents = unit(steps[:-1] + steps[1:])
+
+    mask = ventricle.mask
+    nearest = ndimage.distance_transform_edt(~mask, return_distances=False, return_indices=True)
+    row = (mask.cumsum().reshape(mask.shape) - 1)[tuple(nearest)]
+    voxels = np.rint(apply_affine(np.linalg.inv(ventricle.affine), points)).astype(int)
+    rows = row[tuple(voxels.clip(0, np.array(mask.shape) - 1).T)]
+    around, along = (np.vecdot(tangents, ventricle.directions[rows, :, i]) for i in (0, 1))
+    return np.split(axial_angle(along, around), ends[:-1])
+
+
+def helix_colors(helix: ArrayLike) -> NDArray[np.uint8]:
+    """RGB from 0 to 255, on the scale of the report's helix maps."""
+    return colormaps[HELIX_COLORMAP](np.asarray(helix) / 180 + 0.5, bytes=True)[..., :3]
+
+
+def _check_settings(settings: Mapping[str, float], seeds: int, seed: int, n_jobs: int) -> None:
+    if not 0 < seeds <= MAX_SEEDS:
+        raise InputError(f"seeds must be from 1 to {MAX_SEEDS:,}.")
+    if seed < 0 or n_jobs == 0:
+        raise InputError("seed must not be negative, and n_jobs must not be 0.")
+    if not 0 <= settings["min_len"] < settings["max_len"]:
+        raise InputError("min_len must be from 0 to under max_len, in mm.")
+    if not settings["max_len"] / 100_000 <= settings["step_size"] < settings["max_len"]:
+        raise InputError("step_size must be under max_len, and at least 1/100,000 of it.")
+    if not 0 < settings["max_angle"] <= 90:
+        raise InputError("max_angle must be above 0 and at most 90 degrees.")

@@ -1,0 +1,160 @@
+"""A simulated scan with its truth, and the scanner that makes one from tissues."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm._support.images import save_map
+from dipy_cmm._support.parallel import map_chunks, slices
+from dipy_cmm._support.staging import staged_outputs
+from dipy_cmm._support.text import write_csv
+from dipy_cmm.acquisition import PGSETable, write_scheme
+from dipy_cmm.cardiac.series import save_series
+from dipy_cmm.simulation.grid import spread
+from dipy_cmm.simulation.noise import add_rician_noise
+
+TISSUE_S0 = 1000.0  # at the shortest echo time
+PHANTOM_FILES = ("dwi.nii.gz", "dwi.scheme", "mask.nii.gz", "truth")
+_CHUNK_VALUES = 500_000
+
+
+@dataclass(frozen=True)
+class Phantom:
+    """A simulated scan.
+
+    Attributes
+    ----------
+    data : (X, Y, Z, N) ndarray
+        Magnitudes, as float32.
+    gtab : PGSETable
+    affine : (4, 4) ndarray
+    mask : (X, Y, Z) ndarray
+        The tissue.
+    truth : dict of (X, Y, Z) ndarray
+        The parameters under a fit's names, NaN where the true model has no such parameter.
+        `s0` is at the shortest echo time. A heart adds `helix`, `transverse`, `sheetlet` and
+        `depth`.
+    evecs : (X, Y, Z, 3, 3) ndarray
+        Along the array axes, and NaN outside the tissue.
+    sigma : float
+        The noise of one acquisition.
+    regions : (X, Y, Z) ndarray
+        Labels from 1 in the tissue, and 0 elsewhere.
+    models : dict
+        The name of each label's true model.
+    """
+
+    data: NDArray
+    gtab: PGSETable
+    affine: NDArray
+    mask: NDArray
+    truth: dict[str, NDArray]
+    evecs: NDArray
+    sigma: float
+    regions: NDArray
+    models: dict[int, str]
+
+    def write(self, folder: Path) -> None:
+        """Write `PHANTOM_FILES` into an empty folder."""
+        save_series(folder / "dwi.nii.gz", self.data, self.affine)
+        write_scheme(self.gtab, folder / "dwi.scheme")
+        save_map(folder / "mask.nii.gz", self.mask, self.affine)
+        truth = folder / "truth"
+        truth.mkdir()
+        for name, values in {**self.truth, "evecs": self.evecs, "regions": self.regions}.items():
+            save_map(truth / f"{name}.nii.gz", values, self.affine)
+        write_csv(truth / "models.csv", ["region", "model"], list(self.models.items()))
+
+    def save(self, folder: str | Path, *, force: bool = False) -> None:
+        """Write dwi.nii.gz, dwi.scheme, mask.nii.gz and truth/, replacing them only if `force`."""
+        with staged_outputs(folder, PHANTOM_FILES, force=force) as staging:
+            self.write(staging)
+
+
+@dataclass(frozen=True)
+class Tissue:
+    """A region that follows one model.
+
+    `values` offers a number, or one value for each voxel of `mask`, for every parameter that a
+    model might have, and for `t2`. The model takes those that it needs.
+    """
+
+    model: str
+    mask: NDArray
+    values: Mapping[str, NDArray | float]
+
+
+def scan(
+    gtab: PGSETable,
+    affine: NDArray,
+    tissues: Sequence[Tissue],
+    evecs: NDArray,
+    *,
+    buffer: NDArray | None = None,
+    snr: float,
+    seed: int | None,
+    n_jobs: int,
+) -> Phantom:
+    """Image tissues, and perhaps a buffer, in air."""
+    from dipy_cmm.models import get_model
+
+    if not snr > 0:
+        raise InputError(f"snr must be positive, or inf for no noise, not {snr}.")
+    if seed is not None and seed < 0:
+        raise InputError("seed must not be negative.")
+    shape = evecs.shape[:3]
+    delay = np.zeros(len(gtab)) if gtab.echo_time is None else gtab.echo_time - gtab.echo_time.min()
+    data = np.zeros((*shape, len(gtab)), dtype=np.float32)
+    rows, frames = data.reshape(-1, len(gtab)), evecs.reshape(-1, 3, 3)
+    step = max(_CHUNK_VALUES // len(gtab), 1)
+    if buffer is not None:
+        # Free water at room temperature, brighter and slower to relax than tissue.
+        data[buffer] = 1.6 * TISSUE_S0 * np.exp(-2e-3 * gtab.bvals - delay / 0.2)
+
+    regions = np.zeros(shape, dtype=np.uint8)
+    truth: dict[str, NDArray] = {}
+    models = {}
+    for label, tissue in enumerate(tissues, start=1):
+        model = get_model(tissue.model, gtab)
+        voxels = np.flatnonzero(tissue.mask)
+        params = _parameters(model.parameter_names, tissue)
+        t2 = np.broadcast_to(tissue.values["t2"], len(voxels))
+        for part in slices(len(voxels), step):
+            chunk = {name: values[part] for name, values in params.items()}
+            attenuation = model.predict(chunk, evecs=frames[voxels[part]])
+            rows[voxels[part]] = TISSUE_S0 * attenuation * np.exp(-delay / t2[part, None])
+        regions[tissue.mask], models[label] = label, model.name
+        for name, values in {**params, "s0": TISSUE_S0, "t2": t2}.items():
+            truth.setdefault(name, np.full(shape, np.nan))[tissue.mask] = values
+
+    sigma = TISSUE_S0 / snr
+    parts = slices(len(rows), step)
+
+    def add_noise(job: tuple[slice, np.random.Generator]) -> None:
+        part, rng = job
+        rows[part] = add_rician_noise(rows[part], sigma / np.sqrt(gtab.averages), seed=rng)
+
+    if sigma:
+        generators = np.random.default_rng(seed).spawn(len(parts))
+        list(map_chunks(add_noise, list(zip(parts, generators, strict=True)), n_jobs=n_jobs))
+    mask = regions > 0
+    return Phantom(
+        data, gtab, affine, mask, truth, spread(evecs[mask], mask), sigma, regions, models
+    )
+
+
+def _parameters(names: Sequence[str], tissue: Tissue) -> dict[str, NDArray]:
+    """The values that a model needs. The extracellular space fills what the others leave."""
+    values = dict(tissue.values)
+    others = [name for name in names if name.endswith("_fraction") and name != "ec_fraction"]
+    values["ec_fraction"] = 1 - sum(values.get(name, 0.0) for name in others)
+    missing = [name for name in names if name not in values]
+    if missing:
+        raise InputError(
+            f"This phantom has no truth for {', '.join(missing)}, which {tissue.model} needs."
+        )
+    return {name: np.broadcast_to(values[name], tissue.mask.sum()) for name in names}

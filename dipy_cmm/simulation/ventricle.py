@@ -1,0 +1,133 @@
+"""The anatomy of the heart phantom: half an ellipsoidal shell, with helical fibres."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.simulation.grid import checked_grid, positions, spread
+
+HEART_SHAPE = (48, 48, 27)
+HEART_VOXEL = (0.1875, 0.1875, 0.1875)
+
+# Sizes as shares of the field of view. In the default one, the wall is 1.35 mm thick.
+_TUBE_RADIUS = 0.46
+_ENDOCARDIUM = np.array([0.19, 0.64])  # radius, of the width; length, of the height
+_EPICARDIUM = np.array([0.34, 0.85])
+
+
+@dataclass(frozen=True)
+class VentricleAnatomy:
+    """A left ventricle in a tube of buffer.
+
+    Attributes
+    ----------
+    mask, tube : (X, Y, Z) ndarray
+        The wall, and everything that is not air.
+    affine : (4, 4) ndarray
+    long_axis : (3,) ndarray
+        From apex to base, in world coordinates.
+    evecs : (X, Y, Z, 3, 3) ndarray
+        Fibre, sheetlet and sheetlet normal, as columns along the array axes.
+    depth, helix, transverse, sheetlet : (X, Y, Z) ndarray
+        Depth runs from 0 at the endocardium to 1. Angles are in degrees.
+    position : (X, Y, Z, 3) ndarray
+        In the ventricle's own axes and semi-axes, so that its epicardium is the unit sphere's
+        lower half. Like the other maps, it is NaN outside the wall.
+    """
+
+    mask: NDArray
+    tube: NDArray
+    affine: NDArray
+    long_axis: NDArray
+    evecs: NDArray
+    depth: NDArray
+    helix: NDArray
+    transverse: NDArray
+    sheetlet: NDArray
+    position: NDArray
+
+
+def ventricle_anatomy(
+    shape: tuple[int, ...] = HEART_SHAPE, *, affine: ArrayLike | None = None, tilt: float = 0.0
+) -> VentricleAnatomy:
+    """Build a left ventricle with a closed apex that fills the field of view.
+
+    Parameters
+    ----------
+    shape : (int, int, int)
+    affine : (4, 4) array_like, optional
+        By default 0.1875 mm voxels. The anatomy is laid out in world coordinates, so mirroring
+        or permuting the affine (and `shape` with it) stores the same heart another way.
+    tilt : float
+        Degrees by which the long axis is turned about world x, from world z.
+    """
+    shape, affine = checked_grid(shape, affine, HEART_VOXEL)
+    if not np.isfinite(tilt):
+        raise InputError("tilt must be a number of degrees.")
+    world = positions(shape, affine)
+    extent = abs(affine[:3, :3]) @ shape
+    width, height = extent[:2].min(), extent[2]
+    inner, outer = _ENDOCARDIUM * (width, height), _EPICARDIUM * (width, height)
+    cos, sin = np.cos(np.radians(tilt)), np.sin(np.radians(tilt))
+    to_world = np.array([[1, 0, 0], [0, cos, -sin], [0, sin, cos]])
+
+    # The apex is moved as far from the edge as it is when upright; a steep base may be cut.
+    reach = np.hypot(outer[1] * cos, outer[0] * sin)
+    base_centre = np.array([0, -sin * outer[1] / 4, np.sign(cos) * (reach - outer[1] / 2)])
+    own = (world - base_centre) @ to_world
+    mask = (own[..., 2] < 0) & (_level(own, inner) > 1) & (_level(own, outer) < 1)
+    if not mask.any():
+        raise InputError(f"A grid of shape {shape} is too small to hold a ventricle.")
+
+    points = own[mask]
+    depth = _depth(points, inner, outer)
+    position = points / outer[[0, 0, 1]]
+    helix = 60 - 120 * depth
+    transverse = 12 * np.sin(np.pi * depth) * (1 + position[:, 2])
+    sheetlet = 25 + 20 * position[:, 0] - 15 * position[:, 2]
+    semi_axes = inner + depth[:, None] * (outer - inner)
+    frames = _frames(points / semi_axes[:, [0, 0, 1]] ** 2, helix, transverse, sheetlet)
+    to_array = np.linalg.inv(affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0))
+    return VentricleAnatomy(
+        mask,
+        mask | (np.hypot(world[..., 0], world[..., 1]) < _TUBE_RADIUS * width),
+        affine,
+        to_world[:, 2],
+        *(
+            spread(values, mask)
+            for values in (to_array @ to_world @ frames, depth, helix, transverse, sheetlet)
+        ),
+        spread(position, mask),
+    )
+
+
+def _level(points: NDArray, semi_axes: NDArray) -> NDArray:
+    """Under 1 inside the ellipsoid with this radius and length."""
+    return ((points / semi_axes[..., [0, 0, 1]]) ** 2).sum(axis=-1)
+
+
+def _depth(points: NDArray, inner: NDArray, outer: NDArray) -> NDArray:
+    """Which of the ellipsoids between the two surfaces holds each point, by bisection."""
+    depth = np.full(len(points), 0.5)
+    for step in 0.5 ** np.arange(2, 22):
+        depth += np.where(_level(points, inner + depth[:, None] * (outer - inner)) > 1, step, -step)
+    return depth
+
+
+def _frames(outward: NDArray, helix: NDArray, transverse: NDArray, sheetlet: NDArray) -> NDArray:
+    """The frames that have these angles, for a long axis along z."""
+    azimuth = np.arctan2(outward[:, 1], outward[:, 0])
+    radial = outward / np.linalg.norm(outward, axis=1, keepdims=True)
+    around = np.stack([-np.sin(azimuth), np.cos(azimuth), np.zeros_like(azimuth)], axis=1)
+    along = np.cross(radial, around)
+    helix, transverse, sheetlet = np.radians([helix, transverse, sheetlet])[..., None]
+
+    in_wall = np.cos(helix) * around + np.sin(helix) * along
+    across = np.cos(helix) * along - np.sin(helix) * around
+    rise = np.tan(transverse) * np.cos(helix)
+    fibre = in_wall + rise * radial
+    sheet = np.cos(sheetlet) * across + np.sin(sheetlet) * (radial - rise * in_wall)
+    frames = np.stack([fibre, sheet, np.cross(fibre, sheet)], axis=-1)
+    return frames / np.linalg.norm(frames, axis=1, keepdims=True)
