@@ -42,7 +42,7 @@ class ImageFile:
         self.path = Path(path)
         with self._reading():
             image: Any = nib.load(path)
-        self._proxy = getattr(image, "dataobj", None)
+        self._proxy: Any = getattr(image, "dataobj", None)
         if not isinstance(self._proxy, ArrayProxy) or self._proxy.dtype.kind not in "iufc":
             raise InputError(f"{path} is not a NIfTI image with one number a voxel and volume.")
         self.shape = tuple(map(int, image.shape)) + (1,) * (3 - image.ndim)
@@ -92,7 +92,7 @@ class ImageFile:
         Complex values become magnitudes if `out` is real.
         """
         proxy = self._proxy
-        buffer = np.empty(min(_PIECE, len(out)), proxy.dtype)
+        buffer: NDArray = np.empty(min(_PIECE, len(out)), proxy.dtype)
         # ISA-L inflates about twice as fast as zlib.
         opener: Any = igzip.open if self._data_path.suffix.lower() == ".gz" else ImageOpener
         with self._reading(), opener(self._data_path, "rb") as file, np.errstate(over="ignore"):

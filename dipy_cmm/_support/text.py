@@ -19,6 +19,7 @@ MAX_TEXT_LINES = 200_000
 # "#N/A" and "#DIV/0!" are spreadsheet errors, and must not hide their row as a comment would.
 _COMMENT = re.compile(r"#(?!N/A|NAME\?|[A-Z/0]+!)|%|//|```")
 _NUMBER = re.compile(r"[-+]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+_LOST = re.compile(r"#?n/?a|#[A-Z/0]+[!?]", re.IGNORECASE)  # where a number should have been
 _ANY_SEPARATOR = re.compile(r'[\s,;|"]+')
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
 _BLANKS = " "
@@ -194,7 +195,7 @@ def _first_data_line(content: dict[int, str]) -> int | None:
 
     def kinds(line: str) -> list[bool]:
         words = _ANY_SEPARATOR.split(line, maxsplit=64)[:64]
-        return [bool(_NUMBER.fullmatch(word)) for word in words if word]
+        return [bool(_NUMBER.fullmatch(word) or _LOST.fullmatch(word)) for word in words if word]
 
     last = kinds(next(reversed(content.values()), ""))
     for number, line in content.items():
@@ -214,7 +215,7 @@ def _fits(numeric: list[bool], last: list[bool]) -> bool:
 
 def _split(line: str, separator: str) -> list[str]:
     if separator == _BLANKS:
-        return line.replace('"', "").split()
+        return line.replace('"', "").rstrip(", \t").split()
     if '"' in line:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     else:

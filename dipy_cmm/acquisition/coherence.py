@@ -57,11 +57,11 @@ def more_coherent_axes(
         return None
     means = costs.mean(axis=1)
     # Symmetric tissue makes several candidates tie. Then the simplest is the likeliest.
-    best = np.argmax(means <= 1.1 * means.min())
+    best = np.argmax(means <= 1.03 * means.min())
     gain = costs[0] - costs[best]
     is_significant = gain.mean() > 6 * gain.std() / np.sqrt(len(gain))
     # Random fibres cost 1 / len(axes).
-    is_clear = means[best] < 0.7 * min(means[0], 1 / len(axes)) and gain.mean() > 0.03
+    is_clear = means[best] < min(0.9 * means[0], means[0] - 0.02, 0.7 / len(axes))
     return _CANDIDATES[best] if is_significant and is_clear else None
 
 

@@ -55,7 +55,7 @@ def breast_protocol() -> PGSETable:
     Each cell of the table is one b=0 and three orthogonal directions. The shells use the stated
     187 and 226 mT/m, which give b = 937 and 1369 s/mm².
     """
-    rows = []
+    rows: list[list[float]] = []
     for big, echo, small, averages in _BREAST_SERIES:
         for step, count in enumerate(averages, start=1):
             rows += [[0, 0, 0, 0, big, small, echo, count]]

@@ -26,6 +26,7 @@ from dipy_cmm.acquisition.table import PGSETable
 
 # Images of one S0 whose b=0 signals differ by more than this were stored with other gains.
 _GAIN_TOLERANCE = 0.03
+_FREE_WATER = 3e-3  # mm²/s
 
 
 @dataclass
@@ -69,7 +70,7 @@ class Scan:
             The measurements to keep, as from `select_measurements`. The rest take no memory.
         """
         kept = np.ones(len(self.gtab), dtype=bool) if rows is None else np.asarray(rows, dtype=bool)
-        shape = (*self.shape[:3], np.count_nonzero(kept))
+        shape = (*self.shape[:3], int(kept.sum()))
         data = allocate(str(self.images[0].path), shape, np.float32)
         volumes = data.reshape(-1, shape[3], order="F")
         owners = np.repeat(np.arange(len(self.images)), self.counts)
@@ -83,9 +84,17 @@ class Scan:
 
     def _match_gains(self, volumes: NDArray, gtab: PGSETable, owners: NDArray) -> None:
         """Rescale images that will share an S0, but that the scanner scaled differently."""
-        baselines, reference, mask = baseline_labels(gtab), gtab.reference_mask, self.mask
+        try:
+            baselines = baseline_labels(gtab)
+        except InputError:  # which images share an S0 is unknown, as a fit will point out
+            return
+        reference, mask = gtab.reference_mask, self.mask
+        if not reference.any():
+            return
         voxels = np.arange(len(volumes)) if mask is None else np.flatnonzero(mask.ravel("F"))
         voxels = voxels[:: max(len(voxels) // 50_000, 1)]
+        # Small b-values that differ between the references lower their signals differently too.
+        tolerance = _GAIN_TOLERANCE + _FREE_WATER * np.ptp(gtab.bvals[reference])
         first: dict[int, NDArray] = {}
         for owner in np.unique(owners[reference]):
             own = reference & (owners == owner)
@@ -94,7 +103,7 @@ class Scan:
                 for label in np.unique(baselines[own])
             }
             shared = next((label for label in levels if label in first), None)
-            gain = 1.0 if shared is None else _gain(first[shared], levels[shared])
+            gain = 1.0 if shared is None else _gain(first[shared], levels[shared], tolerance)
             if gain != 1:
                 start, stop = np.searchsorted(owners, [owner, owner + 1])
                 volumes[:, start:stop] *= gain
@@ -128,7 +137,7 @@ class Scan:
         return message
 
 
-def _gain(target: NDArray, level: NDArray) -> float:
+def _gain(target: NDArray, level: NDArray, tolerance: float) -> float:
     """The factor that takes `level` to `target` in bright voxels; 1 if noise could explain it."""
     usable = (target > 0) & (level > 0) & np.isfinite(target + level)
     if not usable.any():
@@ -138,7 +147,7 @@ def _gain(target: NDArray, level: NDArray) -> float:
     ratios = (target - level)[brightness >= np.quantile(brightness, 0.99) - 2 * np.log(2)]
     error = 1.25 * ratios.std() / np.sqrt(len(ratios)) if len(ratios) > 4 else 0.1
     ratio = float(np.median(ratios))
-    return math.exp(ratio) if abs(ratio) > max(_GAIN_TOLERANCE, 4 * error) else 1.0
+    return math.exp(ratio) if abs(ratio) > max(tolerance, 4 * error) else 1.0
 
 
 def open_scan(
@@ -167,13 +176,15 @@ def open_scan(
         raise InputError(f"--sidecar names {len(sidecars)} files for {len(parts)} images.")
     images = [ImageFile(image) for image, _ in parts]
     options = _options_by_part(given, [files for _, files in parts])
-    tables, grids, notes = [], [], list[str]()
+    tables, grids, written_b, notes = [], [], [], list[str]()
     for index, (image, (_, files)) in enumerate(zip(images, parts, strict=True)):
         sidecar = sidecars[index % len(sidecars)]
         columns = gather_columns(files, options[index], notes, sidecar=sidecar, image=image.path)
         tables.append(build_table(columns, notes, affine=image.affine, **units))
         grids.append(_grid(image, len(tables[-1]), files[0]))
         check_same_grid(str(image.path), grids[-1], image.affine, grids[0], images[0].affine)
+        written_b.append(columns["bvals"].peak if "bvals" in columns else 0.0)
+    _check_one_b_unit(tables, written_b, [files[0] for _, files in parts])
     gtab = _join(tables, images)
     if len(images) > 1:
         notes.append(f"Joined {len(images)} images into one scan.")
@@ -234,9 +245,26 @@ def _grid(image: ImageFile, count: int, table: Path) -> tuple[int, ...]:
     return shape[:3]
 
 
+def _check_one_b_unit(tables: list[PGSETable], written_b: list[float], files: list[Path]) -> None:
+    """On its own, the b = 0.9 s/mm² of a reference image passes for 0.9 ms/µm²."""
+    for table, written, file in zip(tables, written_b, files, strict=True):
+        if 1 < 100 * written < table.bvals.max() and max(written_b) >= 100:
+            raise InputError(
+                f"{file} has b up to {written:g}, but another image has {max(written_b):g}. "
+                "Write both in one unit. A reference image's b may be written as 0."
+            )
+
+
 def _join(tables: list[PGSETable], images: list[ImageFile]) -> PGSETable:
     if len(tables) == 1:
         return tables[0]
+    folders = {image.path.absolute().parent for image in images}
+    if len(folders) == len(images) and all(table.matches(tables[0]) for table in tables):
+        raise InputError(
+            f"{images[0].path} and {images[1].path} have the same acquisition, and look like "
+            "separate subjects. Fit those with quoted patterns. To join repeats of one scan, "
+            "put them in one folder."
+        )
     fields: dict[str, Any] = {}
     for name in tables[0].to_dict():
         columns = [getattr(table, name) for table in tables]

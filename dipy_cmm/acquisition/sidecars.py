@@ -4,6 +4,7 @@ Only numbers leave this module. The files also hold user names and paths, so not
 parser's error message is passed on.
 """
 
+import io
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -136,10 +137,15 @@ def _read_bruker(path: Path) -> Columns:
 
 
 def _read_agilent(path: Path) -> Columns:
-    from nmrglue.fileio.varian import read_procpar
+    from nmrglue.fileio.varian import get_parameter
 
+    # Its read_procpar stops at blank lines and at bytes that are not UTF-8.
+    text = "".join(f"{line}\n" for line in read_text(path).split("\n") if line.strip()).encode()
+    stream, fields = io.BytesIO(text), {}
     try:
-        fields = {key: entry["values"] for key, entry in read_procpar(path).items()}
+        while stream.tell() < len(text):
+            entry = get_parameter(stream)
+            fields[entry["name"]] = entry["values"]
     except (IndexError, ValueError):
         raise InputError(f"{path} is damaged: it cannot be parsed as an Agilent file.") from None
     for key in ("seqfil", "diffpat"):

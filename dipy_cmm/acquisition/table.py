@@ -208,6 +208,7 @@ def _checked_weighting(bvals: ArrayLike, bvecs: ArrayLike | None) -> tuple[NDArr
         # Direction-averaged data: any one direction serves an isotropic model.
         return b, np.outer(b > 0, [1.0, 0.0, 0.0])
     b[absent & (b <= REFERENCE_B)] = 0
+    _refuse((b > 0) & absent, f"b is over {REFERENCE_B:g} s/mm², but has no direction", "bvecs")
     _refuse((b > 0) & ~(abs(norms - 1) <= 0.02), "the direction is not a unit vector", "bvecs")
     # Leaving unit vectors alone lets a saved table load to the very same numbers.
     norms[absent | (abs(norms - 1) < 1e-12)] = 1

@@ -14,6 +14,7 @@ TIME_UNITS = {"s": 1.0, "ms": 1e3}  # how many make a second
 B_UNITS = {"s/mm2": 1.0, "ms/um2": 1e-3, "s/m2": 1e6}  # how many make one s/mm²
 STRENGTH_UNITS = {"T/m": 1.0, "mT/m": 1e3}
 
+_STRONGEST_GRADIENT = 3.0  # T/m, of a microimaging probe
 # What the longest value of each time can be, in s.
 _POSSIBLE_TIMES = {"small_delta": (5e-5, 0.5), "big_delta": (5e-4, 3.0), "echo_time": (2e-3, 2.0)}
 
@@ -81,7 +82,7 @@ def b_values(
         raise InputError(f"{column.source} holds {holds}, which cannot be in {unit}.")
     stated = unit or column.unit
     if kind == "bvals":
-        unit = stated or _b_unit(column)
+        unit = stated or _b_unit(column, seconds)
         if not stated and unit != (column.usual_unit or "s/mm2"):
             notes.append(f"Read b in {unit}.")
         return column.values / B_UNITS[unit]
@@ -93,7 +94,7 @@ def b_values(
     return _b_from_strength(column, unit, seconds)
 
 
-def _b_unit(column: Column) -> str:
+def _b_unit(column: Column, seconds: Mapping[str, NDArray]) -> str:
     peak, values = column.peak, column.values
     if peak >= 1e7:
         return "s/m2"
@@ -102,6 +103,10 @@ def _b_unit(column: Column) -> str:
     # No one sets out to measure at 2 s/mm², nor only at 20,000 s/mm².
     if peak < 100 and ((values > 0.01) & (values < (5 if peak < 30 else 0.5))).any():
         return "ms/um2"
+    if peak < 100 and "small_delta" in seconds:
+        reachable = b_value(_STRONGEST_GRADIENT, seconds["small_delta"], seconds["big_delta"])
+        if peak / B_UNITS["ms/um2"] > reachable.max():
+            return "s/mm2"
     raise InputError(
         f"{column.source}: the largest b is {peak:g}, which leaves its unit open. "
         f"Give it with --b_unit (b_unit in Python): {', '.join(B_UNITS)}."
