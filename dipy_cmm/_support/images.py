@@ -26,6 +26,16 @@ _BEST_DEFLATE_RATIO = 1032
 _MM_PER_UNIT = {1: 1e3, 3: 1e-3}  # NIfTI's codes for metres and microns
 _NIFTI1_MAX_LENGTH = 32767
 _PIECE = 2**18  # values converted at a time, which stay in the processor's cache
+_READ_ERRORS: Any = (
+    OSError,
+    EOFError,
+    ValueError,
+    OverflowError,
+    ImageFileError,
+    HeaderDataError,
+    zlib.error,
+    isal_zlib.error,
+)
 
 
 class ImageFile:
@@ -68,12 +78,11 @@ class ImageFile:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        damage = (EOFError, ValueError, OverflowError, zlib.error, isal_zlib.error)
         try:
             yield
         except InputError:
             raise
-        except (OSError, ImageFileError, HeaderDataError, *damage) as error:
+        except _READ_ERRORS as error:
             raise InputError(f"Cannot read {self.path} as an image: {error}") from error
 
     def read(self) -> NDArray:

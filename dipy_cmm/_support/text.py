@@ -15,6 +15,7 @@ from dipy_cmm._support.errors import InputError
 
 MAX_TEXT_BYTES = 16 * 2**20
 MAX_TEXT_LINES = 200_000
+MAX_TEXT_CELLS = 1_000_000
 
 # "#N/A" and "#DIV/0!" are spreadsheet errors, and must not hide their row as a comment would.
 _COMMENT = re.compile(r"#(?!N/A|NAME\?|[A-Z/0]+!)|%|//|```")
@@ -23,6 +24,7 @@ _LOST = re.compile(r"#?n/?a|#[A-Z/0]+[!?]", re.IGNORECASE)  # where a number sho
 _ANY_SEPARATOR = re.compile(r'[\s,;|"]+')
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
 _BLANKS = " "
+_HEADER_LINES = 20  # how far above the data a header is looked for
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,8 @@ def read_table(path: str | Path) -> TextTable:
     text = unicodedata.normalize("NFKC", read_text(path)).replace("\N{MINUS SIGN}", "-")
     if text.count("\n") > MAX_TEXT_LINES:
         raise InputError(f"{path} has over {MAX_TEXT_LINES:,} lines, the limit for text files.")
+    if len(text) > MAX_TEXT_CELLS and _count_cells(text) > MAX_TEXT_CELLS:
+        raise InputError(f"{path} has over {MAX_TEXT_CELLS:,} values, the limit for text files.")
     filled = {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip(' \t,;|"')}
     content = {
         number: line.partition(" # ")[0].partition("\t# ")[0]
@@ -162,8 +166,12 @@ def read_table(path: str | Path) -> TextTable:
                 )
             if row[0].lower() in ("total", "sum", "mean", "average"):
                 raise InputError(f"{path}, line {number}: remove this summary row.")
-        kept = [index for index in range(width) if any(row[index] for row in rows)]
-        headers = [names for line in preamble if (names := _header(line, separator, width, kept))]
+        kept = [index for index, cells in enumerate(zip(*rows, strict=True)) if any(cells)]
+        headers = [
+            names
+            for line in preamble[-_HEADER_LINES:]
+            if (names := _header(line, separator, width, kept))
+        ]
     except csv.Error as error:
         raise InputError(f"Cannot read {path} as a table: {error}.") from error
     if len(kept) < width:
@@ -175,6 +183,12 @@ def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Iterable[o
     """Write a table in UTF-8. Text that a spreadsheet would run as a formula stays text."""
     with Path(path).open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows(map(_inert, row) for row in (header, *rows))
+
+
+def _count_cells(text: str) -> int:
+    """An estimate that holds no cell in memory. Blanks count once a run."""
+    is_blank = np.frombuffer(text.encode(), np.uint8) <= ord(" ")
+    return max(int(np.count_nonzero(is_blank[1:] > is_blank[:-1])), *map(text.count, ",;|\t"))
 
 
 def _inert(cell: object) -> str:

@@ -44,7 +44,18 @@ def more_coherent_axes(
     rows, solver = _tensor_solver(gtab)
     if len(axes) < 2 or solver is None:
         return None
-    voxels = _sample(data, mask, axes, rows[np.argmin(gtab.bvals[rows])])
+    brightest, zooms = rows[np.argmin(gtab.bvals[rows])], voxel_sizes(np.asarray(affine))
+    # Neighbours suit thin bundles. Where fibres turn slowly, a longer step rises above the noise.
+    for stride in (1, 3):
+        voxels = _sample(data, mask, stride * np.eye(3, dtype=int)[axes], brightest)
+        better = _clear_winner(_costs(_fibres(data, voxels, rows, solver), axes, zooms), len(axes))
+        if better is not None:
+            return better
+    return None
+
+
+def _fibres(data: NDArray, voxels: NDArray, rows: NDArray, solver: NDArray) -> NDArray:
+    """Principal axes, for the centres where they are well defined all around."""
     x, y, z = voxels[..., None].transpose(2, 0, 1, 3)
     signal = data[x, y, z, rows].astype(float)
     signal = signal[np.isfinite(signal).all(axis=(1, 2)) & (signal.max(axis=2) > 0).all(axis=1)]
@@ -52,7 +63,10 @@ def more_coherent_axes(
     tensors = (np.log(signal) @ solver.T).reshape(*signal.shape[:2], 3, 3)
     values, vectors = np.linalg.eigh(tensors)
     linear = (values[..., 2] - values[..., 1] > 0.05 * abs(values[..., 2])).all(axis=1)
-    costs = _costs(vectors[linear][..., 2], axes, voxel_sizes(np.asarray(affine)))
+    return vectors[linear][..., 2]
+
+
+def _clear_winner(costs: NDArray, dimensions: int) -> NDArray | None:
     if costs.shape[1] < _MIN_CENTRES:
         return None
     means = costs.mean(axis=1)
@@ -60,8 +74,8 @@ def more_coherent_axes(
     best = np.argmax(means <= 1.03 * means.min())
     gain = costs[0] - costs[best]
     is_significant = gain.mean() > 6 * gain.std() / np.sqrt(len(gain))
-    # Random fibres cost 1 / len(axes).
-    is_clear = means[best] < min(0.9 * means[0], means[0] - 0.02, 0.7 / len(axes))
+    # Random fibres cost 1 / dimensions.
+    is_clear = means[best] < min(0.9 * means[0], means[0] - 0.02, 0.7 / dimensions)
     return _CANDIDATES[best] if is_significant and is_clear else None
 
 
@@ -85,13 +99,12 @@ def _tensor_solver(gtab: PGSETable) -> tuple[NDArray, NDArray | None]:
     return rows, np.linalg.pinv(design, rcond=1e-8)[:9]
 
 
-def _sample(data: NDArray, mask: NDArray | None, axes: list[int], brightest: int) -> NDArray:
+def _sample(data: NDArray, mask: NDArray | None, steps: NDArray, brightest: int) -> NDArray:
     """Indices (centres, 1 + 2 × axes, 3) of tissue voxels: each, then ahead, then behind."""
     shape, rng = data.shape[:3], np.random.default_rng(0)
     pool = int(np.prod(shape)) if mask is None else np.flatnonzero(mask)
     count = min(pool if isinstance(pool, int) else len(pool), 20 * _CENTRES)
     centres = np.column_stack(np.unravel_index(rng.choice(pool, count, replace=False), shape))
-    steps = np.eye(3, dtype=int)[axes]
     voxels = centres[:, None] + np.vstack([[0, 0, 0], steps, -steps])
     voxels = voxels[((voxels >= 0) & (voxels < shape)).all(axis=(1, 2))]
     x, y, z = voxels.transpose(2, 0, 1)

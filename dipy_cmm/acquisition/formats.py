@@ -75,7 +75,7 @@ def read_columns(path: str | Path) -> Columns:
     named = _named_columns(table)
     if layout is None and not named and 1 in table.shape and not _is_one_measurement(table):
         return {"bvals": _b_values(table)}
-    if named:
+    if named and named.keys() >= set(layout or ()):
         columns = _columns(table, named)
     elif layout is None:
         columns = _unnamed_columns(table)
@@ -159,7 +159,10 @@ def _named_columns(table: TextTable) -> dict[str, tuple[int, str | None]]:
     for position, header in reversed(list(enumerate(table.headers))):
         labels = [_name(label) for label in header]
         names = [name for name, _ in labels]
-        if not {"bvals", "strength"} & set(names):
+        # A comment such as "directions and b values" has a word for each column too.
+        known = len(set(names) - {None})
+        is_header = known >= 3 or 2 * known >= len(names) + (table.shape[0] == 1)
+        if not is_header or not {"bvals", "strength"} & set(names):
             continue
         for row in table.headers[position + 1 : position + 2]:  # a row of units
             labels = [

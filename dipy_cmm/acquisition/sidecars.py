@@ -81,7 +81,7 @@ def _read_bids(path: Path) -> Columns:
         refuse_other_sequence(f"{path} ({key})", fields.get(key.lower(), ""))
     columns = {}
     for name, keys in _BIDS_KEYS.items():
-        key = next((key for key in keys if fields.get(key.lower()) not in (None, "n/a")), None)
+        key = next((key for key in keys if fields.get(key.lower()) not in (None, "n/a")), "")
         if key:
             values = _numbers(path, key, fields[key.lower()])
             columns[name] = Column(values, f"{path} ({key})", usual_unit=keys[key])
@@ -127,7 +127,7 @@ def _read_bruker(path: Path) -> Columns:
     if "PVM_DwGradVec" in fields:
         vectors = _numbers(path, "PVM_DwGradVec", fields["PVM_DwGradVec"])
         vectors = vectors[: len(vectors) // 3 * 3].reshape(-1, 3)
-        if np.shape(fields.get("PVM_DwBMat")) == (len(vectors), 3, 3):
+        if np.shape(fields.get("PVM_DwBMat", [])) == (len(vectors), 3, 3):
             # The imaging gradients weight the "unweighted" volumes too, along the b-matrix's axis.
             idle = ~vectors.any(axis=1)
             matrices = _numbers(path, "PVM_DwBMat", fields["PVM_DwBMat"]).reshape(-1, 3, 3)

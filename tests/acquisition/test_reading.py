@@ -114,6 +114,12 @@ def test_named_columns_in_any_order_with_units(file):
     assert_same(read_scheme(path), read_scheme(file("b.scheme", SCHEME))[1])
 
 
+def test_a_comment_is_no_header(file):
+    gtab = read_scheme(file("a.b", "# directions and b values\n0 0 0 0\n0 0 1 2000\n"))
+    assert gtab.bvecs[1].tolist() == [0, 0, 1]
+    assert gtab.bvals[1] == 2000
+
+
 def test_a_short_mrtrix_vector_lowers_b(file):
     gtab = read_scheme(file("a.b", "0 0 0 0\n0 0.5 0 2000\n1 0 0 2000\n"))
     assert gtab.bvals.tolist() == [0, 500, 2000]

@@ -66,7 +66,7 @@ def test_faults_are_named(table_of, content, message):
         table_of(content).numbers()
 
 
-@pytest.mark.parametrize("limit", ["MAX_TEXT_BYTES", "MAX_TEXT_LINES"])
+@pytest.mark.parametrize("limit", ["MAX_TEXT_BYTES", "MAX_TEXT_LINES", "MAX_TEXT_CELLS"])
 def test_size_limits(table_of, monkeypatch, limit):
     monkeypatch.setattr(text, limit, 10)
     with pytest.raises(InputError, match="the limit for text files"):
