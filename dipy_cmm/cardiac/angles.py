@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dipy_cmm._support.errors import InputError
-from dipy_cmm.cardiac.frames import as_frames, axial_angle
-from dipy_cmm.cardiac.geometry import Ventricle, unit, ventricle_geometry
+from dipy_cmm.cardiac.frames import as_frames, axial_angle, spread, unit
+from dipy_cmm.cardiac.geometry import Ventricle, ventricle_geometry
 from dipy_cmm.cardiac.sectors import transmural_profile
 
 HELIX_COLORMAP = "turbo"  # from -90° to 90°, in maps and on streamlines
@@ -75,7 +75,7 @@ def fiber_angles(
         Along the array axes, as in any fit. ``[..., :, 0]`` is the fibre and ``[..., :, 1]``
         the sheetlet direction.
     mask : (X, Y, Z) array_like
-        The left ventricle's wall, without the cavity or the right ventricle.
+        The left ventricle's wall, without the cavity. A right ventricle is found and left out.
     affine : (4, 4) array_like
     long_axis : (3,) array_like, optional
         From apex to base, in world coordinates. By default it is estimated from the mask. If the
@@ -98,5 +98,7 @@ def fiber_angles(
     if not ventricle.oriented:
         warnings.warn(APEX_UNKNOWN, stacklevel=2)
         transverse = sheetlet = np.full_like(helix, np.nan)
-    to_map = ventricle.to_map
-    return FiberAngles(to_map(helix), to_map(transverse), to_map(sheetlet), ventricle)
+    wall = ventricle.mask
+    return FiberAngles(
+        spread(helix, wall), spread(transverse, wall), spread(sheetlet, wall), ventricle
+    )

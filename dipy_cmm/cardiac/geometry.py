@@ -1,26 +1,25 @@
 """The left ventricle's long axis, transmural depth and local directions, from its wall's mask.
 
-Every normal of a surface of revolution meets its axis, so the axis is the line that best meets
-the wall's normals. Unlike the mask's principal axes, this holds when the ventricle is as wide
-as it is long, or is cut by the edge of the image.
-
-The surface is then split into endocardium, epicardium and cut faces such as the base, by whether
-it faces the axis, faces away or does neither. Distances to the first two give the depth, and the
-gradient of their difference gives the direction through the wall.
+The surface is split into endocardium, epicardium and cut faces such as the base, by whether it
+faces the long axis, faces away or does neither. Distances to the first two give the depth, and
+the gradient of their difference gives the direction through the wall.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from nibabel.affines import apply_affine, voxel_sizes
 from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
-from scipy.linalg import null_space
 
 from dipy_cmm._support.errors import InputError
+from dipy_cmm.cardiac.axis import closed_end, first_guess, fit_axis
+from dipy_cmm.cardiac.frames import checked_affine, spread, unit
 
 _SMOOTHING = 1.5  # voxels: enough to hide a mask's staircase
 _FACING = 0.6  # the cosine past which a surface faces the axis; a base cut 30° askew has 0.5
+_SECOND_WALL = 0.15  # this much surface beyond the epicardium, relative to it, is another wall
 _MARGIN = 2  # voxels kept around the wall, for its surface and the gradient there
 
 
@@ -46,6 +45,8 @@ class Ventricle:
     directions : (mask.sum(), 3, 3) ndarray
         For each voxel of the wall, the circumferential, longitudinal and radial unit vectors,
         as columns.
+    excluded : int
+        How many voxels of the given mask were taken for the right ventricle, and left out.
     """
 
     mask: NDArray
@@ -56,10 +57,7 @@ class Ventricle:
     cavity_tip: float | None
     depth: NDArray
     directions: NDArray
-
-    def to_map(self, values: NDArray) -> NDArray:
-        """Spread one value for each voxel of the wall over the image, with NaN elsewhere."""
-        return _to_map(values, self.mask)
+    excluded: int
 
 
 def ventricle_geometry(
@@ -70,7 +68,7 @@ def ventricle_geometry(
     Parameters
     ----------
     mask : (X, Y, Z) array_like
-        The left ventricle's wall, without the cavity or the right ventricle.
+        The left ventricle's wall, without the cavity. A right ventricle is found and left out.
     affine : (4, 4) array_like
     long_axis : (3,) array_like, optional
         From apex to base, in world coordinates. By default it is estimated, and the apex is
@@ -81,72 +79,131 @@ def ventricle_geometry(
     corners = [(max(i.min() - _MARGIN, 0), i.max() + _MARGIN + 1) for i in np.nonzero(mask)]
     cropped = mask[tuple(slice(*ends) for ends in corners)]
     wall = _without_holes(cropped)
-    linear, spacing = affine[:3, :3], voxel_sizes(affine)
-    sigmas = _sigmas(wall, spacing)
+    linear = affine[:3, :3]
+    sigmas = _sigmas(wall, voxel_sizes(affine))
 
     # Positions are relative to the cropped grid until the end.
-    points = np.argwhere(wall) @ linear.T
-    shell = np.argwhere(ndimage.binary_dilation(wall) & ~wall)
-    if len(shell) < 12:
-        raise InputError("The mask has too little surface to be the wall of a ventricle.")
-    surface, normals = shell @ linear.T, _normals(wall, shell, linear, sigmas)
-    centroid = points.mean(axis=0)
-    guess, fixed = _first_guess(points - centroid) if given_axis is None else (given_axis, True)
-    axis, offset = _fit_axis(surface - centroid, normals, guess, fixed=fixed)
-    centre = centroid + offset
-    closed_side, tip, radius = _closed_end(points - centre, axis, spacing)
-
-    # The wall surrounds a line that stops short of the closed end.
-    heights = (surface - centre) @ axis
-    if closed_side:
-        heights = closed_side * np.minimum(closed_side * heights, closed_side * tip - radius)
-    outward = unit(surface - centre - heights[:, None] * axis)
-    facing = np.vecdot(normals, outward)
-    endocardium, epicardium = shell[facing < -_FACING], facing > _FACING
-    steps = outward[epicardium] @ np.linalg.inv(linear).T
-    epicardium = shell[epicardium][_escapes(wall, shell[epicardium], steps)]
-    if len(endocardium) < max(0.02 * len(epicardium), 1) or not len(epicardium):
+    left = _without_right_ventricle(wall, linear, sigmas, given_axis)
+    sides = _find_sides(left, linear, sigmas, given_axis)
+    if not sides.has_cavity:
         raise InputError(
-            "The mask surrounds no cavity. It must be the left ventricle's wall alone, "
+            "The mask surrounds no cavity. It must be the ventricle's wall alone, "
             "without the blood or buffer inside."
         )
-    depth, radial = _through_wall(wall, endocardium, epicardium, linear, sigmas)
-    depth, radial = depth[cropped[wall]], radial[cropped[wall]]
+    if sides.has_second_wall:
+        raise InputError(
+            "The mask holds more than one chamber, and the left ventricle cannot be told from the "
+            "rest by its thickness. Remove the right ventricle, the atria and the vessels."
+        )
+    depth, radial = _through_wall(left, sides.endocardium, sides.epicardium, linear, sigmas)
+    depth, radial = depth[cropped[left]], radial[cropped[left]]
+    excluded = int((cropped & ~left).sum())
+    cropped &= left  # a view of `mask`
 
-    if given_axis is None and closed_side > 0:
+    axis, tip = sides.axis, sides.tip
+    if given_axis is None and sides.closed_end > 0:
         axis, tip = -axis, -tip
     longitudinal = unit(axis - (radial @ axis)[:, None] * radial)
     return Ventricle(
         mask=mask,
         affine=affine,
         long_axis=axis,
-        centre=centre + apply_affine(affine, [start for start, _ in corners]),
-        oriented=given_axis is not None or closed_side != 0,
-        cavity_tip=tip if closed_side else None,
-        depth=_to_map(depth, mask),
+        centre=sides.centre + apply_affine(affine, [start for start, _ in corners]),
+        oriented=given_axis is not None or sides.closed_end != 0,
+        cavity_tip=tip if sides.closed_end else None,
+        depth=spread(depth, mask),
         directions=np.stack([np.cross(longitudinal, radial), longitudinal, radial], axis=-1),
+        excluded=excluded,
     )
 
 
-def unit(vectors: NDArray) -> NDArray:
-    """Scale vectors along the last axis to length 1. A zero vector stays zero."""
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-30)
+class _Sides(NamedTuple):
+    axis: NDArray
+    centre: NDArray
+    closed_end: int
+    tip: float
+    endocardium: NDArray  # indices of voxels just outside the wall
+    epicardium: NDArray
+    beyond: NDArray  # the surface that lies farther out than the epicardium
+
+    @property
+    def has_second_wall(self) -> bool:
+        return len(self.beyond) > _SECOND_WALL * len(self.epicardium)
+
+    @property
+    def has_cavity(self) -> bool:
+        return len(self.endocardium) > 0.02 * len(self.epicardium) > 0
 
 
-def _to_map(values: NDArray, mask: NDArray) -> NDArray:
-    volume = np.full(mask.shape, np.nan)
-    volume[mask] = values
-    return volume
+def _find_sides(
+    wall: NDArray,
+    linear: NDArray,
+    sigmas: NDArray,
+    given_axis: NDArray | None,
+    left: NDArray | None = None,
+) -> _Sides:
+    """Find the axis of `left`, or else of `wall`, and the two sides of the wall around it."""
+    left = wall if left is None else left
+    spacing, points = np.linalg.norm(linear, axis=0), np.argwhere(left) @ linear.T
+    shell, normals = _surface(left, linear, sigmas)
+    centroid = points.mean(axis=0)
+    guess, fixed = first_guess(points - centroid) if given_axis is None else (given_axis, True)
+    axis, offset = fit_axis(shell @ linear.T - centroid, normals, guess, fixed=fixed)
+    centre = centroid + offset
+    end, tip, radius = closed_end(points - centre, axis, spacing)
+
+    if left is not wall:
+        shell, normals = _surface(wall, linear, sigmas)
+    # Rays run from the axis to the surface. They fan out from a point short of the closed end.
+    surface = shell @ linear.T
+    heights = (surface - centre) @ axis
+    if end:
+        heights = end * np.minimum(end * heights, end * tip - radius)
+    origins = centre + heights[:, None] * axis
+    outward, reach = unit(surface - origins), np.linalg.norm(surface - origins, axis=1)
+    facing = np.vecdot(normals, outward)
+    step = spacing.min()
+    to_index = np.linalg.inv(linear).T
+    run = _longest_run(wall, origins @ to_index, step * outward @ to_index, reach.max() / step)
+    enters, leaves = step * run
+    slack = 1.5 * spacing.max()
+    endocardium = (facing < -_FACING) & (abs(reach - enters) < slack)
+    epicardium = (facing > _FACING) & (abs(reach - leaves) < slack)
+    beyond = (abs(facing) > _FACING) & (leaves > 0) & (reach > leaves + slack)
+    return _Sides(axis, centre, end, tip, shell[endocardium], shell[epicardium], shell[beyond])
+
+
+def _without_right_ventricle(
+    wall: NDArray, linear: NDArray, sigmas: NDArray, given_axis: NDArray | None
+) -> NDArray:
+    """The wall itself, unless a second, thinner one stands outside it."""
+    # It would skew the axis that is needed to find it, so start from what is thick.
+    spacing = np.linalg.norm(linear, axis=0)
+    inside = ndimage.distance_transform_edt(wall, sampling=spacing)
+    radius = 0.75 * np.percentile(inside[wall], 95)
+    left = (
+        _distance(wall.shape, np.argwhere(inside > radius), spacing) <= radius + spacing.min() / 2
+    )
+    left &= wall
+    if left.sum() > 0.97 * wall.sum():
+        return wall
+    sides = _find_sides(wall, linear, sigmas, given_axis, left)
+    if not sides.has_second_wall:
+        return wall
+    # Thin parts of the left ventricle itself, such as its apex, have no surface beyond it.
+    thin, _ = ndimage.label(wall & ~left)
+    beyond = _distance(wall.shape, sides.beyond, spacing) <= spacing.max()
+    outside = np.bincount(thin[beyond], minlength=thin.max() + 1) > 0.1 * np.bincount(thin.ravel())
+    parts, _ = ndimage.label(wall & (left | ~outside[thin]))
+    return parts == np.bincount(parts[left]).argmax()
 
 
 def _checked_grid(mask: ArrayLike, affine: ArrayLike) -> tuple[NDArray, NDArray]:
-    wall, matrix = np.nan_to_num(mask) != 0, np.asarray(affine, dtype=float)
+    wall, matrix = np.nan_to_num(mask) != 0, checked_affine(affine)
     if wall.ndim != 3:
         raise InputError(f"The mask must have three axes, but has shape {wall.shape}.")
     if not wall.any():
         raise InputError("The mask is empty.")
-    if matrix.shape != (4, 4) or not np.isfinite(matrix).all() or not np.linalg.det(matrix):
-        raise InputError("The affine must be an invertible 4 × 4 matrix.")
     return wall, matrix
 
 
@@ -183,85 +240,44 @@ def _gradient(volume: NDArray, where: tuple[NDArray, ...], linear: NDArray) -> N
     return np.stack(along_axes, axis=-1) @ np.linalg.inv(linear)
 
 
-def _normals(wall: NDArray, shell: NDArray, linear: NDArray, sigmas: NDArray) -> NDArray:
+def _surface(wall: NDArray, linear: NDArray, sigmas: NDArray) -> tuple[NDArray, NDArray]:
+    """The voxels just outside the wall, and the outward normals there."""
+    shell = np.argwhere(ndimage.binary_dilation(wall) & ~wall)
+    if len(shell) < 12:
+        raise InputError("The mask has too little surface to be the wall of a ventricle.")
     # Repeating the edge keeps the image's border from counting as a surface.
     smooth = ndimage.gaussian_filter(wall.astype(np.float32), sigmas, mode="nearest")
-    return -unit(_gradient(smooth, tuple(shell.T), linear))
+    return shell, -unit(_gradient(smooth, tuple(shell.T), linear))
 
 
-def _first_guess(points: NDArray) -> tuple[NDArray, bool]:
-    """The direction in which the view from the origin is clearest, and whether to keep it."""
-    spreads, axes = np.linalg.eigh(points.T @ points)
-    if spreads[0] < 0.02 * spreads[1]:  # a slice or two say nothing of the wall's slope
-        return axes[:, 0], True
-    steps = np.arange(600)
-    z, azimuth = 1 - (2 * steps + 1) / len(steps), steps * np.pi * (3 - 5**0.5)
-    rho = np.sqrt(1 - z**2)
-    candidates = np.stack([rho * np.cos(azimuth), rho * np.sin(azimuth), z], axis=1)
-    sample = unit(np.random.default_rng(0).choice(points, 2000))
-    return candidates[np.quantile(candidates @ sample.T, 0.98, axis=1).argmin()], False
+def _longest_run(wall: NDArray, origins: NDArray, steps: NDArray, count: float) -> NDArray:
+    """The steps at which each ray enters and leaves its thickest stretch of wall.
 
-
-def _fit_axis(
-    points: NDArray, normals: NDArray, guess: NDArray, *, fixed: bool
-) -> tuple[NDArray, NDArray]:
-    """The direction of the line that best meets the normals, and its point nearest the origin.
-
-    A normal n at x meets the line along a through p when a·(x × n) + (p × a)·n = 0. That is
-    linear in a and p × a, each of which has two components across the current direction.
-    Reweighting discounts papillary muscles.
+    That is the left ventricle's, not a papillary muscle before it or the right ventricle behind.
     """
-    # The base is left out: its normals meet any line at right angles to it, however it was cut.
-    sides = normals @ guess < 0.7
-    points, normals = points[sides], normals[sides]
-    moments = np.cross(points, normals)
-    axis, weights = guess, np.ones(len(points))
-    for _ in range(30):
-        across = null_space(axis[None])
-        design = np.hstack([normals @ across, moments @ across * (not fixed)])
-        solution = np.linalg.lstsq(design * weights[:, None], -moments @ axis * weights, 1e-6)[0]
-        residuals = moments @ axis + design @ solution
-        weights = 1 / (1 + (residuals / (3 * np.median(abs(residuals)) + 1e-9)) ** 2)
-        axis = unit(axis + across @ solution[2:])
-    return axis, np.cross(axis, across @ solution[:2])
+    current, longest, last = np.zeros((3, len(origins)))
+    for index in range(int(count) + 2):
+        inside = ndimage.map_coordinates(
+            wall, (origins + index * steps).T, order=0, mode="grid-constant"
+        )
+        current = (current + 1) * inside
+        last[current > longest] = index
+        longest = np.maximum(longest, current)
+    return np.array([last - longest + 0.5, last + 0.5]) * (longest > 0)
 
 
-def _closed_end(points: NDArray, axis: NDArray, spacing: NDArray) -> tuple[int, float, float]:
-    """Which end the axis pierces (±1, or 0), where it enters it, and the cavity's radius."""
-    heights = points @ axis
-    radii = np.linalg.norm(points - heights[:, None] * axis, axis=1)
-    typical_radius = float(np.median(radii))
-    core = heights[radii < max(0.1 * typical_radius, 0.87 * np.median(spacing))]
-    quarter = np.ptp(heights) / 4
-    low, high = (core < heights.min() + quarter).any(), (core > heights.max() - quarter).any()
-    side = int(high) - int(low)
-    if not side:
-        return 0, 0.0, 0.0
-    # A stray voxel in the cavity is not part of the apex.
-    inward = np.sort(-side * core)
-    gaps = np.flatnonzero(np.diff(inward) > 2 * spacing.max())
-    tip = -side * (inward[gaps[0] if len(gaps) else -1] + spacing.min() / 2)
-    return side, float(tip), typical_radius / 2
-
-
-def _escapes(wall: NDArray, starts: NDArray, steps: NDArray) -> NDArray:
-    """Whether each ray leaves without meeting the wall, as one behind a papillary muscle would."""
-    steps, free = unit(steps), np.ones(len(starts), dtype=bool)
-    for distance in range(2, max(wall.shape) // 2, 2):
-        voxels = np.rint(starts + distance * steps).T
-        free &= ~ndimage.map_coordinates(wall, voxels, order=0)
-    return free
+def _distance(shape: tuple[int, ...], voxels: NDArray, spacing: NDArray) -> NDArray:
+    elsewhere = np.ones(shape, dtype=bool)
+    elsewhere[tuple(voxels.T)] = False
+    return ndimage.distance_transform_edt(elsewhere, sampling=spacing)
 
 
 def _through_wall(
     wall: NDArray, endocardium: NDArray, epicardium: NDArray, linear: NDArray, sigmas: NDArray
 ) -> tuple[NDArray, NDArray]:
     """Each wall voxel's depth and outward direction."""
-    spacing, distances = np.linalg.norm(linear, axis=0), []
-    for surface in (endocardium, epicardium):
-        elsewhere = np.ones(wall.shape, dtype=bool)
-        elsewhere[tuple(surface.T)] = False
-        distances.append(ndimage.distance_transform_edt(elsewhere, sampling=spacing))
+    spacing = np.linalg.norm(linear, axis=0)
+    distances = [_distance(wall.shape, side, spacing) for side in (endocardium, epicardium)]
     # The nearest voxel outside the wall lies, on average, a third of a voxel past its surface.
     inner, outer = (distance[wall] - spacing.min() / 3 for distance in distances)
 

@@ -5,7 +5,8 @@ from nibabel.affines import apply_affine
 from numpy.typing import ArrayLike, NDArray
 
 from dipy_cmm._support.errors import InputError, choose
-from dipy_cmm.cardiac.geometry import Ventricle, unit
+from dipy_cmm.cardiac.frames import unit
+from dipy_cmm.cardiac.geometry import Ventricle
 
 _SIX = ("anterior", "anteroseptal", "inferoseptal", "inferior", "inferolateral", "anterolateral")
 _FOUR = ("anterior", "septal", "inferior", "lateral")

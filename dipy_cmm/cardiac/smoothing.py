@@ -57,7 +57,7 @@ def butterworth_filter(
     # One row for each volume, which is how NIfTI stores them and how the transform is fastest.
     volumes = np.array(np.moveaxis(series, 3, 0), dtype=np.float32, order="C")
     rows = volumes.reshape(len(volumes), -1)
-    usable = np.isfinite(volumes).all(axis=0) & volumes.any(axis=0)
+    usable = np.logical_and(np.isfinite(volumes).all(axis=0), volumes.any(axis=0))
     air = _air(volumes, usable) & ~tissue
     flat = in_plane or shape[2] == 1
     margin = np.ceil(2 / cutoff * np.array([1, 1, not flat])).astype(int)

@@ -16,8 +16,8 @@ from scipy import ndimage
 
 from dipy_cmm._support.errors import InputError, choose
 from dipy_cmm.cardiac.angles import HELIX_COLORMAP
-from dipy_cmm.cardiac.frames import axial_angle
-from dipy_cmm.cardiac.geometry import Ventricle, unit
+from dipy_cmm.cardiac.frames import axial_angle, unit
+from dipy_cmm.cardiac.geometry import Ventricle
 
 MAX_SEEDS = 1_000_000
 _METHODS = {

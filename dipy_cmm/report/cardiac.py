@@ -192,6 +192,7 @@ def _geometry(angles: FiberAngles) -> Section:
         )
     rows = [
         ("Voxels in the wall", f"{total:,}"),
+        ("Voxels left out as the right ventricle", f"{ventricle.excluded:,}"),
         ("Long axis (world x, y, z)", ", ".join(f"{x:z.3f}" for x in ventricle.long_axis)),
         ("Change of the helix angle across the wall", f"{slope:.0f}°"),
     ]

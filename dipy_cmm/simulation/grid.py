@@ -7,6 +7,7 @@ from nibabel.affines import from_matvec
 from numpy.typing import ArrayLike, NDArray
 
 from dipy_cmm._support.errors import InputError
+from dipy_cmm.cardiac.frames import checked_affine, unit
 
 MAX_VOXELS = 20_000_000
 MAX_VALUES = 500_000_000  # voxels × measurements: 2 GB
@@ -29,9 +30,10 @@ def checked_grid(
         )
     if affine is None:
         return shape, from_matvec(np.diag(voxel), -(np.array(shape) - 1) / 2 * voxel)
-    matrix = np.asarray(affine, dtype=float)
-    if matrix.shape != (4, 4) or not np.isfinite(matrix).all() or not np.linalg.det(matrix):
-        raise InputError("The affine must be an invertible 4 × 4 matrix.")
+    matrix = checked_affine(affine)
+    axes = unit(matrix[:3, :3].T)
+    if not np.allclose(axes @ axes.T, np.eye(3), atol=1e-4):
+        raise InputError("A phantom's affine must not be sheared.")
     return shape, matrix
 
 
@@ -62,10 +64,3 @@ def positions(shape: tuple[int, ...], affine: NDArray) -> NDArray:
     """Each voxel's world offset from the middle of the grid, as (X, Y, Z, 3)."""
     indices = np.moveaxis(np.indices(shape), 0, -1)
     return (indices - (np.array(shape) - 1) / 2) @ affine[:3, :3].T
-
-
-def spread(values: ArrayLike, mask: NDArray) -> NDArray:
-    """Put one row of `values` in each voxel of `mask`, and NaN elsewhere."""
-    volume = np.full(mask.shape + np.shape(values)[1:], np.nan)
-    volume[mask] = values
-    return volume

@@ -13,8 +13,10 @@ from dipy_cmm._support.parallel import map_chunks, slices
 from dipy_cmm._support.staging import staged_outputs
 from dipy_cmm._support.text import write_csv
 from dipy_cmm.acquisition import PGSETable, write_scheme
+from dipy_cmm.cardiac.frames import spread
 from dipy_cmm.cardiac.series import save_series
-from dipy_cmm.simulation.grid import spread
+from dipy_cmm.models import CompartmentModel, get_model
+from dipy_cmm.models.signals import complete
 from dipy_cmm.simulation.noise import add_rician_noise
 
 TISSUE_S0 = 1000.0  # at the shortest echo time
@@ -100,8 +102,6 @@ def scan(
     n_jobs: int,
 ) -> Phantom:
     """Image tissues, and perhaps a buffer, in air."""
-    from dipy_cmm.models import get_model
-
     if not snr > 0:
         raise InputError(f"snr must be positive, or inf for no noise, not {snr}.")
     if seed is not None and seed < 0:
@@ -121,7 +121,7 @@ def scan(
     for label, tissue in enumerate(tissues, start=1):
         model = get_model(tissue.model, gtab)
         voxels = np.flatnonzero(tissue.mask)
-        params = _parameters(model.parameter_names, tissue)
+        params = _parameters(model, tissue)
         t2 = np.broadcast_to(tissue.values["t2"], len(voxels))
         for part in slices(len(voxels), step):
             chunk = {name: values[part] for name, values in params.items()}
@@ -147,14 +147,14 @@ def scan(
     )
 
 
-def _parameters(names: Sequence[str], tissue: Tissue) -> dict[str, NDArray]:
-    """The values that a model needs. The extracellular space fills what the others leave."""
-    values = dict(tissue.values)
-    others = [name for name in names if name.endswith("_fraction") and name != "ec_fraction"]
-    values["ec_fraction"] = 1 - sum(values.get(name, 0.0) for name in others)
-    missing = [name for name in names if name not in values]
-    if missing:
-        raise InputError(
-            f"This phantom has no truth for {', '.join(missing)}, which {tissue.model} needs."
-        )
-    return {name: np.broadcast_to(values[name], tissue.mask.sum()) for name in names}
+def _parameters(model: CompartmentModel, tissue: Tissue) -> dict[str, NDArray]:
+    """The tissue's values for a model's free parameters, and all that follows from them."""
+    space = model.space
+    # The extracellular space fills what the others leave.
+    implied = {"ec_fraction", *space.fixed, *space.source, *space.tortuous}
+    offered = space.parameters.keys() & tissue.values.keys() - implied
+    values = complete(space, {name: tissue.values[name] for name in offered}, space.fixed)
+    return {
+        name: np.broadcast_to(values[space.source.get(name, name)], tissue.mask.sum())
+        for name in space.parameters
+    }

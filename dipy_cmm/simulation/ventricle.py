@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dipy_cmm._support.errors import InputError
-from dipy_cmm.simulation.grid import checked_grid, positions, spread
+from dipy_cmm.cardiac.frames import spread
+from dipy_cmm.simulation.grid import checked_grid, positions
 
 HEART_SHAPE = (48, 48, 27)
 HEART_VOXEL = (0.1875, 0.1875, 0.1875)
@@ -91,15 +92,16 @@ def ventricle_anatomy(
     frames = _frames(points / semi_axes[:, [0, 0, 1]] ** 2, helix, transverse, sheetlet)
     to_array = np.linalg.inv(affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0))
     return VentricleAnatomy(
-        mask,
-        mask | (np.hypot(world[..., 0], world[..., 1]) < _TUBE_RADIUS * width),
-        affine,
-        to_world[:, 2],
-        *(
-            spread(values, mask)
-            for values in (to_array @ to_world @ frames, depth, helix, transverse, sheetlet)
-        ),
-        spread(position, mask),
+        mask=mask,
+        tube=mask | (np.hypot(world[..., 0], world[..., 1]) < _TUBE_RADIUS * width),
+        affine=affine,
+        long_axis=to_world[:, 2],
+        evecs=spread(to_array @ to_world @ frames, mask),
+        depth=spread(depth, mask),
+        helix=spread(helix, mask),
+        transverse=spread(transverse, mask),
+        sheetlet=spread(sheetlet, mask),
+        position=spread(position, mask),
     )
 
 

@@ -37,7 +37,7 @@ class AnglesFlow(Flow):
         evecs_file : string
             A fit's folder, or an evecs.nii.gz from dipy_fit_cmm or dipy_fit_dti.
         mask_file : string
-            The left ventricle's wall, without the cavity or the right ventricle.
+            The left ventricle's wall, without the cavity. A right ventricle is left out.
         long_axis : variable float, optional
             The direction from apex to base, as world x y z. By default it is estimated.
         rv_insertion : variable float, optional
@@ -65,24 +65,29 @@ class AnglesFlow(Flow):
                 angles = cardiac.fiber_angles(evecs, mask, affine, long_axis)
             ventricle, segments = angles.ventricle, None
             maps = {**angles.maps, "depth": ventricle.depth}
-            table = cardiac.region_table(angles.maps, mask, names={1: "wall"})
+            tabulated = angles.maps
+            if ventricle.oriented:  # real sheetlets lean both ways, so their signs cancel
+                tabulated["absolute_sheetlet"] = abs(angles.sheetlet)
+            table = cardiac.region_table(tabulated, ventricle.mask, names={1: "wall"})
             table.rows[:] = [("all", *row[1:]) for row in table.rows]
             if not table.column("count")[0]:
                 raise InputError(f"{evecs_file} has no direction inside {mask_file}.")
             if rv_insertion is not None:
                 segments = cardiac.aha_segments(ventricle, rv_insertion, level=level)
                 maps["segments"] = segments
-                by_segment = cardiac.region_table(angles.maps, segments, names=cardiac.AHA_NAMES)
+                by_segment = cardiac.region_table(tabulated, segments, names=cardiac.AHA_NAMES)
                 table.rows.extend(by_segment.rows)
             for name, values in maps.items():
                 save_map(folder / f"{name}.nii.gz", values, affine)
             table.save(folder / "angles.csv")
-            cardiac.profile_table(angles.maps, ventricle.depth).save(folder / "profiles.csv")
+            cardiac.profile_table(tabulated, ventricle.depth).save(folder / "profiles.csv")
             if not no_report:
                 from dipy_cmm.report.cardiac import write_angles_report
 
                 title = f"Cardiac angles: {evecs_file}"
                 write_angles_report(folder / "angles.html", angles, segments, title=title)
+        if ventricle.excluded:
+            self.say(f"Left out {ventricle.excluded:,} voxels as the right ventricle.")
         if not ventricle.oriented:
             self.say(APEX_UNKNOWN)
         self.say(f"Long axis (world x y z): {' '.join(f'{x:z.3f}' for x in ventricle.long_axis)}")

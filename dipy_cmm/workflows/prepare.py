@@ -164,7 +164,7 @@ class DownsampleFlow(_ScanFlow):
 def _series_files(stem: str) -> Iterable[str]:
     from dipy_cmm.acquisition import FSL_EXTENSIONS
 
-    return (f"{stem}.{end.lstrip('.')}" for end in ("nii.gz", "scheme", *FSL_EXTENSIONS))
+    return (f"{stem}.{end}" for end in ("nii.gz", "scheme", *FSL_EXTENSIONS))
 
 
 def _write_series(

@@ -91,14 +91,15 @@ class TrackFlow(Flow):
         with self.outputs(out_dir, [name, picture, "stopping.nii.gz"]) as folder:
             pam = load_pam(peaks)
             grid = pam.peak_values.shape[:3], pam.affine
-            mask, start = (path and load_mask(path, *grid) for path in (wall, seed_mask))
+            mask, start = (load_mask(path, *grid) if path else None for path in (wall, seed_mask))
             fraction = Path(fit_dir, "ic_fraction.nii.gz")
             cells = load_on_grid(fraction, *grid) if fraction.exists() else pam.peak_values.any(-1)
+            ventricle = None
+            if mask is not None:
+                ventricle = cardiac.ventricle_geometry(mask, pam.affine, long_axis)
+                mask = ventricle.mask
             stopping = cardiac.stopping_map({"ic_fraction": cells}, mask)
             save_map(folder / "stopping.nii.gz", stopping, pam.affine)
-            ventricle = (
-                None if wall is None else cardiac.ventricle_geometry(mask, grid[1], long_axis)
-            )
             streamlines = cardiac.track_fibers(
                 pam,
                 stopping,
