@@ -173,10 +173,12 @@ def check_same_grid(
         )
 
 
-def save_map(path: str | Path, values: ArrayLike, affine: ArrayLike) -> None:
-    """Write an image. Floats are stored as float32 and booleans as uint8."""
+def save_map(
+    path: str | Path, values: ArrayLike, affine: ArrayLike, *, exact: bool = False
+) -> None:
+    """Write an image. Booleans are stored as uint8 and, unless `exact`, floats as float32."""
     values, affine = np.asarray(values), np.asarray(affine)
-    dtype = {"f": np.float32, "b": np.uint8}.get(values.dtype.kind, values.dtype)
+    dtype = {"f": values.dtype if exact else np.float32, "b": np.uint8}.get(values.dtype.kind, values.dtype)
     kind = nib.Nifti1Image if max(values.shape) <= _NIFTI1_MAX_LENGTH else nib.Nifti2Image
     image = kind(values.astype(dtype, copy=False), affine, dtype=dtype)
     image.header.set_xyzt_units("mm")

@@ -1,0 +1,241 @@
+"""The compartments. Each names a kernel of the engine and says what to feed it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_cmm._engine.layout import Geometry, Kernel
+from dipy_cmm._support.simd import load_build
+from dipy_cmm.models.parameters import Derived, Parameter
+
+Values = Mapping[str, NDArray]
+
+# An ordered parameter has no upper bound of its own: its ceiling serves.
+DIFFUSIVITY = Parameter("diffusivity", "mm²/s", "diffusivity, along axis 1", (1e-5, 3e-3), warp=0.5)
+DIFFUSIVITY2 = replace(
+    DIFFUSIVITY,
+    name="diffusivity2",
+    description="diffusivity along axis 2",
+    bounds=(1e-5, np.inf),
+    ceiling="diffusivity",
+)
+DIFFUSIVITY3 = replace(DIFFUSIVITY2, name="diffusivity3", description="diffusivity along axis 3")
+RADIUS = Parameter("radius", "µm", "cell radius", (0.1, 20.0), warp=0.03)
+MEAN_RADIUS = replace(RADIUS, description="mean radius, weighted by volume")
+SHAPE = Parameter(
+    "radius_shape", "", "shape of the Gamma distribution", (1.0, 100.0), (1.0, 1e4), warp=1.0
+)
+KAPPA3 = Parameter("kappa3", "", "concentration against axis 3", (0.0, 128.0), (0.0, 1e4), warp=0.2)
+KAPPA2 = replace(
+    KAPPA3,
+    name="kappa2",
+    description="concentration against axis 2",
+    bounds=(0.0, np.inf),
+    ceiling="kappa3",
+)
+
+
+class Compartment:
+    """A pool of water. In the equations c_i is the cosine between the gradient and axis i.
+
+    Attributes
+    ----------
+    kernel : Kernel
+    parameters : tuple of Parameter
+    inputs : tuple
+        For each input of the kernel, a parameter's name or a constant.
+    axes : tuple
+        What governs diffusion along each axis. A turn matters only between axes that differ.
+    geometry : Geometry or None
+        The restriction, if any. It needs δ and Δ.
+    """
+
+    kernel: ClassVar[Kernel]
+    parameters: ClassVar[tuple[Parameter, ...]]
+    inputs: ClassVar[tuple[str | float, ...]]
+    axes: ClassVar[tuple[str | float, ...]] = (0.0, 0.0, 0.0)
+    geometry: ClassVar[Geometry | None] = None
+
+    def derived(self) -> tuple[Derived, ...]:
+        """The quantities that are reported beside the parameters."""
+        return ()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class Tensor(Compartment):
+    """E = exp(−b (d c1² + d2 c2² + d3 c3²)), with d ≥ d2 ≥ d3"""
+
+    kernel = Kernel.TENSOR
+    parameters: ClassVar[tuple[Parameter, ...]] = (
+        DIFFUSIVITY,
+        DIFFUSIVITY2,
+        replace(DIFFUSIVITY3, ceiling="diffusivity2"),
+    )
+    inputs = axes = ("diffusivity", "diffusivity2", "diffusivity3")
+
+    def eigenvalues(self, values: Values) -> NDArray:
+        """The three diffusivities, along a new first axis."""
+        columns = [values[key] if isinstance(key, str) else key for key in self.inputs]
+        return np.stack(np.broadcast_arrays(*columns))
+
+    def derived(self) -> tuple[Derived, ...]:
+        return (
+            Derived("md", "mm²/s", "mean diffusivity", lambda v: self.eigenvalues(v).mean(axis=0)),
+            Derived("fa", "", "fractional anisotropy", lambda v: _anisotropy(self.eigenvalues(v))),
+        )
+
+
+class Ball(Tensor):
+    """E = exp(−b d)"""
+
+    parameters = (DIFFUSIVITY,)
+    inputs = axes = ("diffusivity", "diffusivity", "diffusivity")
+
+
+class Stick(Tensor):
+    """E = exp(−b d c1²)"""
+
+    parameters = (DIFFUSIVITY,)
+    inputs = axes = ("diffusivity", 0.0, 0.0)
+
+
+class Zeppelin(Tensor):
+    """E = exp(−b (d c1² + d2 (1 − c1²))), with d ≥ d2"""
+
+    parameters = (DIFFUSIVITY, DIFFUSIVITY2)
+    inputs = axes = ("diffusivity", "diffusivity2", "diffusivity2")
+
+
+class Pancake(Tensor):
+    """E = exp(−b (d (1 − c3²) + d3 c3²)), with d ≥ d3"""
+
+    parameters = (DIFFUSIVITY, DIFFUSIVITY3)
+    inputs = axes = ("diffusivity", "diffusivity", "diffusivity3")
+
+
+class Cylinder(Compartment):
+    """E = exp(−b (d c1² + D(r) (1 − c1²)))"""
+
+    kernel = Kernel.CYLINDER
+    geometry = Geometry.CYLINDER
+    parameters = (DIFFUSIVITY, RADIUS)
+    inputs = ("diffusivity", "radius", "radius")
+    axes = ("diffusivity", "radius", "radius")
+
+
+class CylinderECS(Compartment):
+    """E = exp(−b (d c1² + D(r2) c2² + D(r3) c3²)), with r2 ≥ r3: an elliptical cross-section"""
+
+    kernel = Kernel.CYLINDER
+    geometry = Geometry.CYLINDER
+    parameters = (
+        DIFFUSIVITY,
+        replace(RADIUS, name="radius2", description="long radius"),
+        replace(
+            RADIUS,
+            name="radius3",
+            description="short radius",
+            bounds=(0.1, np.inf),
+            ceiling="radius2",
+        ),
+    )
+    inputs = axes = ("diffusivity", "radius2", "radius3")
+
+
+class CylinderGDR(Compartment):
+    """The cylinder, averaged over r ~ Gamma(shape, mean / shape)"""
+
+    kernel = Kernel.GAMMA_CYLINDER
+    geometry = Geometry.CYLINDER
+    parameters = (DIFFUSIVITY, MEAN_RADIUS, SHAPE)
+    inputs = ("diffusivity", "radius", "radius_shape")
+    axes = ("diffusivity", "radius", "radius")
+
+
+class CylinderBDA(Compartment):
+    """The cylinder, averaged over axes n ~ exp(−κ2 (n·u2)² − κ3 (n·u3)²), with κ3 ≥ κ2"""
+
+    kernel = Kernel.BINGHAM_CYLINDER
+    geometry = Geometry.CYLINDER
+    parameters = (DIFFUSIVITY, RADIUS, KAPPA2, KAPPA3)
+    inputs = ("diffusivity", "radius", "kappa2", "kappa3")
+    axes = (0.0, "kappa2", "kappa3")
+
+    def derived(self) -> tuple[Derived, ...]:
+        return (*self._angles(2), *self._angles(3))
+
+    @staticmethod
+    def _angles(axis: int) -> tuple[Derived, Derived]:
+        def index(values: Values) -> NDArray:
+            return np.degrees(np.arctan2(1, values[f"kappa{axis}"]))
+
+        def spread(values: Values) -> NDArray:
+            moment = bingham_moments(values["kappa2"], values["kappa3"])[..., axis - 1]
+            return np.degrees(np.arcsin(np.sqrt(moment)))
+
+        return (
+            Derived(f"alpha{axis}", "°", f"the heart paper's index arctan(1/κ{axis})", index),
+            Derived(f"dispersion{axis}", "°", f"rms tilt of cells toward axis {axis}", spread),
+        )
+
+
+class AstroSticks(Compartment):
+    """The stick, averaged over all directions"""
+
+    kernel = Kernel.ASTROSTICKS
+    parameters = (DIFFUSIVITY,)
+    inputs = ("diffusivity",)
+
+
+class Sphere(Compartment):
+    """E = exp(−b D(r))"""
+
+    kernel = Kernel.SPHERE
+    geometry = Geometry.SPHERE
+    parameters = (DIFFUSIVITY, RADIUS)
+    inputs = ("diffusivity", "radius")
+
+    def derived(self) -> tuple[Derived, ...]:
+        return (Derived("cellularity", "1/mm³", "fraction over cell volume", _cellularity),)
+
+
+class SphereGDR(Compartment):
+    """The sphere, averaged over r ~ Gamma(shape, mean / shape)"""
+
+    kernel = Kernel.GAMMA_SPHERE
+    geometry = Geometry.SPHERE
+    parameters = (DIFFUSIVITY, MEAN_RADIUS, SHAPE)
+    inputs = ("diffusivity", "radius", "radius_shape")
+
+    def derived(self) -> tuple[Derived, ...]:
+        description = "fraction over the volume of a cell of the mean radius"
+        return (Derived("cellularity", "1/mm³", description, _cellularity),)
+
+
+def compartment_classes(base: type[Compartment] = Compartment) -> dict[str, type[Compartment]]:
+    """Every compartment that has been declared, by name."""
+    classes = {}
+    for subclass in base.__subclasses__():
+        classes |= {subclass.__name__: subclass, **compartment_classes(subclass)}
+    return classes
+
+
+def bingham_moments(kappa2: NDArray, kappa3: NDArray) -> NDArray:
+    """⟨(n·u_i)²⟩ for the three axes, along a new last axis."""
+    moments = load_build("dipy_cmm._engine.double").bingham_moments(kappa2.ravel(), kappa3.ravel())
+    return moments.reshape(*kappa2.shape, 3)
+
+
+def _anisotropy(eigenvalues: NDArray) -> NDArray:
+    spread = ((eigenvalues - eigenvalues.mean(axis=0)) ** 2).sum(axis=0)
+    return np.sqrt(1.5 * spread / np.maximum((eigenvalues**2).sum(axis=0), 1e-300))
+
+
+def _cellularity(values: Values) -> NDArray:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return values["fraction"] / (4 / 3 * np.pi * (values["radius"] * 1e-3) ** 3)

@@ -1,0 +1,132 @@
+"""What an acquisition can tell about given tissues, before any data is taken."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dipy_cmm._engine.layout import Layout, Likelihood, Solution
+from dipy_cmm._support.errors import InputError
+from dipy_cmm._support.simd import load_build
+from dipy_cmm.acquisition.groups import shell_labels, timing_labels
+from dipy_cmm.models import signals
+from dipy_cmm.models.starts import random_starts
+
+if TYPE_CHECKING:
+    from dipy_cmm.models.model import CompartmentModel
+
+
+def solution_at(
+    model: "CompartmentModel",
+    values: Mapping[str, NDArray],
+    evecs: NDArray,
+    baselines: ArrayLike,
+    sigma: ArrayLike,
+) -> Solution:
+    """The information in data from these tissues, as a fit that found them would report it.
+
+    Pass the result, with ``model.layout``, to `uncertainty.local_spread`.
+
+    Parameters
+    ----------
+    values : mapping of name to array
+        Complete, as from `signals.complete`. They are moved inside the model's bounds.
+    baselines : (..., groups) array_like
+    sigma : array_like
+        In the units of `baselines`.
+    """
+    _, slots, frames = signals.engine_tissue(model.space, values, evecs)
+    return _solution_at(model, model.layout, slots, frames, baselines, sigma)
+
+
+def _solution_at(
+    model: "CompartmentModel",
+    layout: Layout,
+    slots: NDArray,
+    frames: NDArray,
+    baselines: ArrayLike,
+    sigma: ArrayLike,
+) -> Solution:
+    space, count = model.space, len(slots)
+    n_groups = model.groups.max() + 1
+    levels = np.array(np.broadcast_to(np.reshape(baselines, (-1, n_groups)), (count, n_groups)))
+    floor = model.options.noise_floor
+    maps = {name: slots[:, space.slot_of[name]] / space.scale[space.slot_of[name]] for name in space.fixed}
+    maps |= {"sigma": np.ravel(sigma), "noise_floor": np.asarray(0 if floor is None else np.nanmean(floor))}
+    if "s0" in model.options.fixed:
+        maps["s0"] = levels[:, 0]
+    # The information does not depend on the samples, only on their scale.
+    data = np.ascontiguousarray(levels[:, model.groups], dtype=float)
+    batch = model.options.batch(space, data, maps)
+    engine = load_build("dipy_cmm._engine.double")
+    return engine.curvature_at(layout, batch, slots, frames, levels.astype(float, order="C"))
+
+
+def refuse_undeterminable(model: "CompartmentModel") -> None:
+    """Raise if some change of the parameters leaves every measurement as it is, in any tissue."""
+    gtab, space = model.gtab, model.space
+    if len(gtab) < model.n_parameters:
+        raise InputError(
+            f"{model.name} has {model.n_parameters} unknowns, {model.groups.max() + 1} of them "
+            f"baselines, but the acquisition has only {len(gtab)} measurements. Fix some "
+            'parameters, choose a simpler model or, if echo times vary, use baseline="t2".'
+        )
+    n_free = len(space.free)
+    if not n_free + len(space.structure.turns):
+        return
+    layout = model.layout._replace(likelihood=Likelihood.GAUSSIAN, sigma_free=False)
+    slots, frames = _typical_tissues(model)
+    baselines = np.full(model.groups.max() + 1, np.clip(1, *model.options.bounds.get("s0", (0, 2))))
+    solution = _solution_at(model, layout, slots, frames, baselines, baselines[0])
+    usable = np.isfinite(solution.summary[:, 0])
+    if not usable.any():
+        return
+    strengths, directions = np.linalg.eigh(solution.quadratic[usable, :, :-1])
+    # At unit SNR, so that this is a matter of rounding alone.
+    blind = strengths < 1e-14 * len(gtab) * gtab.averages.max()
+    if not blind.any(axis=1).all():
+        return
+    tissue = blind.sum(axis=1).argmin()
+    involved = np.linalg.norm(directions[tissue][:, blind[tissue]], axis=1) > 0.02
+    names = [str(space.keys[s]) for s, hit in zip(space.free, involved, strict=False) if hit]
+    axes = bool(involved[n_free:].any())
+    raise InputError(
+        f"This acquisition cannot determine {' and '.join(names + ['the axes'] * axes)} of "
+        f"{model.name}. It needs {_missing(model, names, axes)}. "
+        "Otherwise fix a parameter (fixed=, --fixed) or choose a simpler model."
+    )
+
+
+def _typical_tissues(model: "CompartmentModel") -> tuple[NDArray, NDArray]:
+    """A few unremarkable points of the parameter space."""
+    space = model.space
+    typical = {
+        name: np.array([np.nanmedian(values[values > 0])] if np.any(values > 0) else [0.0])
+        for name, values in model.options.fixed.items()
+        if np.ndim(values) and name != "s0"
+    }
+    starts = random_starts(space, 6)
+    positions = np.ascontiguousarray(0.2 + 0.6 * starts[:, : len(space.free)])
+    lower, upper = space.limits(typical, len(starts))
+    slots = load_build("dipy_cmm._engine.double").place(model.layout, lower, upper, positions)
+    return slots, np.ascontiguousarray(starts[:, -10:-1].reshape(-1, 3, 3))
+
+
+def _missing(model: "CompartmentModel", names: list[str], axes: bool) -> str:
+    gtab = model.gtab
+    weighted = ~gtab.reference_mask
+    if not weighted.any():
+        return "diffusion-weighted measurements"
+    # Opposite directions measure the same thing.
+    outer = gtab.bvecs[weighted, :, None] * gtab.bvecs[weighted, None]
+    n_directions = np.linalg.matrix_rank(outer.reshape(-1, 9), rtol=1e-6)
+    if "t2" in names:
+        return "a second echo time"
+    if model.space.structure.turns and n_directions < 6:
+        return f"at least 6 independent gradient directions, and has {n_directions}"
+    if any("radius" in name for name in names) and len(set(timing_labels(gtab)[weighted])) < 2:
+        return "a second diffusion time"
+    if not gtab.reference_mask.any() and len(set(shell_labels(gtab))) < 2:
+        return "a b=0 measurement or a second b-value"
+    return "more directions" if axes else "more b-values or diffusion times for each echo time"

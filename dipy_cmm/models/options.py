@@ -1,0 +1,120 @@
+"""The options of a model: its noise, its baselines and the user's constraints."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_cmm._engine.layout import BaselineRule, Batch, Likelihood
+from dipy_cmm._support.errors import InputError, choose
+from dipy_cmm.acquisition.table import PGSETable
+from dipy_cmm.models.parameters import S0, SIGMA
+from dipy_cmm.models.space import Bounds, ParameterSpace
+
+NOISES = ("rician", "gaussian")
+BASELINES = ("per_te", "b0", "t2")
+TISSUES = ("ex_vivo", "in_vivo")
+
+
+@dataclass
+class Options:
+    """The keyword options of `CompartmentModel`, which documents them."""
+
+    noise: str = "rician"
+    baseline: str = "per_te"
+    sigma: Any = None
+    volume_sigma: Any = None
+    noise_floor: Any = None
+    tissue: str = "ex_vivo"
+    bounds: dict[str, Bounds] = field(default_factory=dict)
+    fixed: dict[str, Any] = field(default_factory=dict)
+    ties: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.noise = choose("noise", self.noise, NOISES)
+        self.baseline = choose("baseline", self.baseline, BASELINES)
+        self.tissue = choose("tissue", self.tissue, TISSUES)
+        self.bounds, self.fixed = dict(self.bounds or {}), dict(self.fixed or {})
+        self.ties = dict(self.ties or {})
+        self.sigma = self.fixed.pop("sigma", self.sigma)
+        if "sigma" in self.bounds:
+            raise InputError("sigma cannot be bounded. Give it as sigma=, or leave it to the fit.")
+        for name in ("sigma", "volume_sigma", "noise_floor"):
+            if getattr(self, name) is None:
+                continue
+            values = np.array(SIGMA.checked(getattr(self, name)))
+            # A map may be empty outside the tissue; those voxels come out unusable.
+            if (values.ndim == 0 or name == "volume_sigma") and not (
+                np.all(np.isfinite(values)) and (np.all(values > 0) or name == "noise_floor")
+            ):
+                raise InputError(f"{name} must be positive and finite.")
+            setattr(self, name, values if values.ndim else float(values))
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """The names of the options."""
+        return [option.name for option in fields(cls)]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The options as keywords."""
+        return {name: getattr(self, name) for name in self.names()}
+
+    @property
+    def likelihood(self) -> Likelihood:
+        if self.noise_floor is not None:
+            return Likelihood.RICIAN_MEAN
+        return Likelihood.RICIAN if self.noise == "rician" else Likelihood.GAUSSIAN
+
+    @property
+    def sigma_free(self) -> bool:
+        return self.sigma is None
+
+    @property
+    def baseline_rule(self) -> BaselineRule:
+        if self.baseline != "b0":
+            return BaselineRule.FITTED
+        # Only plain least squares can forget the data's units, in which σ and the floor are given.
+        plain = self.likelihood == Likelihood.GAUSSIAN and self.sigma_free
+        return BaselineRule.DIVIDED if plain else BaselineRule.MEASURED
+
+    def sigma_is_per_volume(self, n_measurements: int) -> bool:
+        """Whether `sigma` has one value for each measurement, as opposed to each voxel."""
+        return np.shape(self.sigma) == (n_measurements,)
+
+    def relative_noise(self, count: int) -> NDArray:
+        """The noise of one acquisition in each of `count` volumes, over its mean."""
+        noise = self.volume_sigma
+        if noise is None:
+            noise = self.sigma if self.sigma_is_per_volume(count) else np.ones(count)
+        if np.shape(noise) != (count,) or not np.all(noise > 0):
+            raise InputError(f"σ by volume needs {count} positive values.")
+        return noise / noise.mean()
+
+    def precision(self, gtab: PGSETable) -> NDArray:
+        """σ over each measurement's own noise."""
+        return np.sqrt(gtab.averages) / self.relative_noise(len(gtab))
+
+    def maps(self, shape: tuple[int, ...], n_measurements: int) -> dict[str, NDArray]:
+        """Each value that may vary between the voxels of a grid, as a number or a map."""
+        sigma = 1.0 if self.sigma is None else self.sigma
+        if self.volume_sigma is None and self.sigma_is_per_volume(n_measurements):
+            if shape == (n_measurements,):
+                raise InputError(
+                    f"With {shape[0]} voxels and as many measurements, sigma could be either's. "
+                    "Give the data another axis, as in data[:, None], and a map the same."
+                )
+            sigma = np.mean(sigma)
+        floor = 0.0 if self.noise_floor is None else self.noise_floor
+        values = {"sigma": sigma, "noise_floor": floor}
+        values |= {n: v for n, v in self.fixed.items() if np.ndim(v) or n == "s0"}
+        return {name: np.asarray(value, dtype=float) for name, value in values.items()}
+
+    def batch(self, space: ParameterSpace, data: NDArray, maps: Mapping[str, NDArray]) -> Batch:
+        """The engine's input, from rows of data and the same voxels of `maps`."""
+        settings = np.empty((len(data), 4))
+        settings[:, 0], settings[:, 1] = maps["sigma"], maps["noise_floor"]
+        settings[:, 2:] = maps["s0"][:, None] if "s0" in maps else self.bounds.get("s0", S0.bounds)
+        fixed = {name: values for name, values in maps.items() if name in space.parameters}
+        return Batch(data, *space.limits(fixed, len(data)), settings)

@@ -1,0 +1,120 @@
+"""Noise-free signals from parameter values."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dipy_cmm._engine.layout import BaselineRule, Layout, Likelihood
+from dipy_cmm._support.errors import InputError, choose
+from dipy_cmm._support.parallel import map_chunks, slices
+from dipy_cmm._support.simd import load_build
+from dipy_cmm.acquisition.table import PGSETable
+from dipy_cmm.models.parameters import T2
+from dipy_cmm.models.scheme import arrange, restriction_tables
+from dipy_cmm.models.space import ParameterSpace
+
+
+def require_timing(space: ParameterSpace, gtab: PGSETable) -> None:
+    """Raise if a compartment is restricted and the table has no δ and Δ."""
+    restricted = [c for c in space.compartments.values() if c.geometry is not None]
+    if restricted and not gtab.has_timing:
+        raise InputError(
+            f"{type(restricted[0]).__name__} depends on the pulse timing, which the acquisition "
+            "lacks. Give small_delta and big_delta (--small_delta and --big_delta)."
+        )
+
+
+def signal_layout(space: ParameterSpace, gtab: PGSETable) -> Layout:
+    """A layout for prediction, which needs no baseline groups."""
+    require_timing(space, gtab)
+    scheme = arrange(gtab, np.zeros(len(gtab), dtype=np.intp), np.ones(len(gtab)))
+    tables = restriction_tables(scheme, space.compartments.values())
+    return Layout(space.structure, scheme, tables, Likelihood.GAUSSIAN, BaselineRule.FITTED, False)
+
+
+def complete(
+    space: ParameterSpace, params: Mapping[str, ArrayLike], fixed: Mapping[str, ArrayLike]
+) -> dict[str, NDArray]:
+    """Check a user's values, and add those that follow from fixed values, ties and Σ f = 1."""
+    declared = space.parameters | {"t2": T2}
+    # A fit's own `params` and `derived` may be passed back whole.
+    ignored = ["s0", "sigma", *space.derived, *([] if len(space.prefixes) > 1 else ["fraction"])]
+    values = {name: np.asarray(fixed[name], dtype=float) for name in fixed if name in declared}
+    for given, value in params.items():
+        if given not in ignored:
+            name = choose("parameter", given, declared)
+            values[name] = declared[name].checked(value)
+
+    fractions = [prefix + "fraction" for prefix in space.prefixes.values() if prefix]
+    absent = [name for name in fractions if name not in values]
+    remainder = 1 - sum(values[name] for name in fractions if name in values)
+    if len(absent) == 1:
+        values[absent[0]] = np.maximum(remainder, 0)
+        remainder = np.minimum(remainder, 0)
+    if fractions and len(absent) < 2 and np.any(np.abs(remainder) > 1e-4):
+        raise InputError(f"{', '.join(fractions)} must sum to 1.")
+
+    for name, source in space.source.items():
+        if name in values and not np.allclose(
+            values.setdefault(source, values[name]), values[name], atol=0, equal_nan=True
+        ):
+            raise InputError(f"{name} is tied to {source}, but their values differ.")
+    for name, (diffusivity, fraction) in space.tortuous.items():
+        diffusivity = space.source.get(diffusivity, diffusivity)
+        if diffusivity in values and fraction in values:
+            values.setdefault(name, values[diffusivity] * (1 - values[fraction]))
+    missing = [n for n in space.parameters if n not in (*values, *space.source, "t2")]
+    if missing:
+        raise InputError(f"No value is given for {', '.join(missing)}.")
+    return values
+
+
+def checked_frames(evecs: ArrayLike | None) -> NDArray:
+    """`evecs` as floats; the array axes if there are none."""
+    frames = np.eye(3) if evecs is None else np.asarray(evecs, dtype=float)
+    if frames.shape[-2:] != (3, 3):
+        raise InputError(f"evecs must have shape (..., 3, 3), not {frames.shape}.")
+    if np.any(abs(frames.mT @ frames - np.eye(3)) > 1e-3):
+        raise InputError("The columns of evecs must be orthogonal unit vectors.")
+    return frames
+
+
+def engine_tissue(
+    space: ParameterSpace, values: Mapping[str, NDArray], evecs: NDArray
+) -> tuple[tuple[int, ...], NDArray, NDArray]:
+    """Broadcast complete values and frames. Returns their shape, and a row of each per voxel."""
+    try:
+        slots = space.slot_values(values)
+        shape = np.broadcast_shapes(slots.shape[:-1], evecs.shape[:-2], np.shape(values.get("t2")))
+    except ValueError as error:
+        raise InputError(f"The parameters and evecs do not broadcast together: {error}") from None
+    slots = np.broadcast_to(slots, shape + slots.shape[-1:]).reshape(-1, slots.shape[-1])
+    frames = np.broadcast_to(evecs.mT, (*shape, 3, 3)).reshape(-1, 3, 3)
+    return shape, np.ascontiguousarray(slots), np.ascontiguousarray(frames)
+
+
+def attenuation(
+    space: ParameterSpace, layout: Layout, values: Mapping[str, NDArray], evecs: NDArray
+) -> NDArray:
+    """Σ fraction × E, as (..., measurements). NaN where a value is."""
+    shape, slots, frames = engine_tissue(space, values, evecs)
+    engine = load_build("dipy_cmm._engine.double")
+    result = np.empty((len(slots), layout.scheme.n_measurements))
+
+    def fill(rows: slice) -> None:
+        known = np.isfinite(slots[rows]).all(axis=1) & np.isfinite(frames[rows]).all(axis=(1, 2))
+        result[rows][~known] = np.nan
+        result[rows][known] = engine.signals(layout, slots[rows][known], frames[rows][known])
+
+    for _ in map_chunks(fill, slices(len(slots), max(2_000_000 // result.shape[1], 1))):
+        pass
+    return result.reshape(shape + result.shape[1:])
+
+
+def relaxation(gtab: PGSETable, t2: NDArray) -> NDArray:
+    """exp(−TE / T2), as (..., measurements)."""
+    if gtab.echo_time is None:
+        raise InputError("T2 decay needs echo times, which the acquisition lacks.")
+    echo_times, inverse = np.unique(gtab.echo_time, return_inverse=True)
+    return np.exp(-echo_times / np.asarray(t2)[..., None])[..., inverse]

@@ -1,0 +1,281 @@
+"""The parameter space of a model: bounds, fixed values, ties and ordering, as engine slots."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from graphlib import CycleError, TopologicalSorter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_cmm._engine.layout import MAX_CEILINGS, MAX_COMPARTMENTS, Rule, Slot, Structure, Term
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.models.compartments import Compartment
+from dipy_cmm.models.parameters import FRACTION, T2, Derived, Parameter
+
+Bounds = tuple[float, float]
+# A slot is known by its parameter's name or, for a constant kernel input, by its value.
+Key = str | float
+
+_TORTUOSITY = re.compile(r"(\w+)\*\(1-(\w+)\)")
+
+
+def prefixes(compartments: Mapping[str, Compartment]) -> dict[str, str]:
+    """What each role puts before its quantities: nothing, if it is alone."""
+    return {role: f"{role}_" if len(compartments) > 1 else "" for role in compartments}
+
+
+def declared_parameters(compartments: Mapping[str, Compartment], t2: bool) -> dict[str, Parameter]:
+    """The parameters of the signal, under their full names and with their widest bounds."""
+    if not 0 < len(compartments) <= MAX_COMPARTMENTS:
+        raise InputError(
+            f"A model has 1 to {MAX_COMPARTMENTS} compartments, given as in ic=Cylinder()."
+        )
+    parameters = {}
+    for role, prefix in prefixes(compartments).items():
+        for parameter in (*([FRACTION] if prefix else []), *compartments[role].parameters):
+            name = prefix + parameter.name
+            ceiling = parameter.ceiling and prefix + parameter.ceiling
+            parameters[name] = replace(parameter, name=name, ceiling=ceiling)
+    return parameters | ({"t2": T2} if t2 else {})
+
+
+@dataclass
+class _Draft:
+    """A slot while its constraints are being gathered."""
+
+    rule: Rule
+    parameter: Parameter | None = None
+    bounds: Bounds = (0.0, np.inf)
+    fixed: bool = False
+    others: list[str] = field(default_factory=list)
+
+
+class ParameterSpace:
+    """Turns named parameters and their constraints into what the engine solves for.
+
+    Parameters
+    ----------
+    compartments : mapping of role to Compartment
+    parameters : mapping of name to Parameter
+        With the bounds and ceilings that apply.
+    fixed : mapping of name to float
+        NaN stands for a map, whose values come with each chunk.
+    ties : mapping of name to str
+        Another parameter's name, or ``"diffusivity * (1 - fraction)"`` with two names.
+
+    Attributes
+    ----------
+    structure : Structure
+    slot_of : dict
+        Each parameter's slot. Parameters that are tied as equal share one.
+    scale : ndarray
+        Each slot's factor to the engine's units.
+    """
+
+    def __init__(
+        self,
+        compartments: Mapping[str, Compartment],
+        parameters: Mapping[str, Parameter],
+        fixed: Mapping[str, float],
+        ties: Mapping[str, str],
+    ) -> None:
+        self.compartments, self.parameters = dict(compartments), dict(parameters)
+        self.fixed = dict(fixed)
+        self.prefixes = prefixes(compartments)
+        self.source, self.tortuous = _read_ties(ties, parameters, fixed)
+        drafts = self._drafts()
+        self.keys = _evaluation_order(drafts)
+        self._drafts_in_order = ordered = [drafts[key] for key in self.keys]
+        self.slot_of = {name: self.keys.index(self.source.get(name, name)) for name in parameters}
+        self.scale = np.array([d.parameter.engine_scale if d.parameter else 1 for d in ordered])
+        last_fraction = len(compartments) - 1
+        slots = tuple(
+            Slot(
+                draft.rule,
+                not (draft.fixed or draft.rule == Rule.TORTUOUS or index == last_fraction),
+                tuple(self.keys.index(other) for other in draft.others),
+                draft.parameter.warp if draft.parameter else 0.0,
+            )
+            for index, draft in enumerate(ordered)
+        )
+        self.structure = Structure(slots, *self._terms_and_symmetry(), self.slot_of.get("t2", -1))
+        self.free = [index for index, slot in enumerate(slots) if slot.free]
+        # A lone fraction that is not fixed has no freedom either.
+        varying_fractions = any(slot.free for slot in slots[:last_fraction])
+        self.varies = np.array([not draft.fixed for draft in ordered])
+        self.varies[last_fraction] &= varying_fractions
+        self._refuse_contradictions()
+
+    def limits(self, maps: Mapping[str, NDArray], count: int) -> tuple[NDArray, NDArray]:
+        """Each slot's range in `count` voxels, in the engine's units.
+
+        Lower exceeds upper where a map contradicts the other constraints.
+        """
+        ranges = np.tile([draft.bounds for draft in self._drafts_in_order], (count, 1, 1))
+        lower, upper = ranges[..., 0] * self.scale, ranges[..., 1] * self.scale
+        for name, values in maps.items():
+            slot = self.slot_of[name]
+            lower[:, slot] = upper[:, slot] = values * self.scale[slot]
+        ordering = [
+            (slot, ceiling)
+            for slot, (rule, _, others, _) in enumerate(self.structure.slots)
+            for ceiling in (others if rule == Rule.INTERVAL else others[:1])
+        ]
+        # fmin and fmax pass over a map's NaN, which then spoils only its own slot.
+        for slot, ceiling in ordering:
+            upper[:, slot] = np.fmin(upper[:, slot], upper[:, ceiling])
+        for slot, ceiling in reversed(ordering):
+            lower[:, ceiling] = np.fmax(lower[:, ceiling], lower[:, slot])
+        fractions = slice(len(self.compartments))
+        too_much = np.nansum(lower[:, fractions], axis=1) > 1 + 1e-6
+        too_little = upper[:, fractions].sum(axis=1) < 1 - 1e-6
+        lower[too_much | too_little, 0] = np.inf
+        return lower, upper
+
+    def named(self, values: NDArray) -> dict[str, NDArray]:
+        """Slot values (..., slots) in the engine's units, by name and in the user's."""
+        return {name: values[..., slot] / self.scale[slot] for name, slot in self.slot_of.items()}
+
+    def slot_values(self, values: Mapping[str, NDArray]) -> NDArray:
+        """The reverse of `named`, for a complete set of broadcastable arrays."""
+        columns = [values.get(key, 1.0) if isinstance(key, str) else key for key in self.keys]
+        return np.stack(np.broadcast_arrays(*columns), axis=-1) * self.scale
+
+    @property
+    def derived(self) -> dict[str, Derived]:
+        """The quantities that the compartments derive, under their full names."""
+        return {
+            prefix + quantity.name: replace(quantity, name=prefix + quantity.name)
+            for role, prefix in self.prefixes.items()
+            for quantity in self.compartments[role].derived()
+        }
+
+    def derived_values(self, values: NDArray) -> dict[str, NDArray]:
+        """The `derived` quantities, from slot values (..., slots) in the engine's units."""
+        named, results = self.named(values), {}
+        for role, prefix in self.prefixes.items():
+            compartment = self.compartments[role]
+            own = {p.name: named[prefix + p.name] for p in compartment.parameters}
+            own["fraction"] = values[..., self.keys.index(prefix + "fraction")]
+            results |= {prefix + q.name: q.formula(own) for q in compartment.derived()}
+        return results
+
+    def _drafts(self) -> dict[Key, _Draft]:
+        drafts: dict[Key, _Draft] = {}
+        if len(self.compartments) == 1:
+            drafts["fraction"] = _Draft(Rule.FRACTION, bounds=(1.0, 1.0), fixed=True)
+        fractions = {prefix + "fraction" for prefix in self.prefixes.values()}
+        for name, parameter in self.parameters.items():
+            key = self.source.get(name, name)
+            rule = Rule.FRACTION if name in fractions else Rule.INTERVAL
+            draft = drafts.setdefault(key, _Draft(rule, self.parameters[key]))
+            (low, high), (own_low, own_high) = draft.bounds, parameter.bounds
+            draft.bounds = (max(low, own_low), min(high, own_high))
+            ceiling = self.source.get(parameter.ceiling or "", parameter.ceiling)
+            if ceiling and ceiling != key and ceiling not in draft.others:
+                draft.others.append(ceiling)
+        for name, others in self.tortuous.items():
+            drafts[name].rule, drafts[name].bounds = Rule.TORTUOUS, (0.0, np.inf)
+            drafts[name].others = [self.source.get(other, other) for other in others]
+        for name, value in self.fixed.items():
+            drafts[name].fixed = True
+            drafts[name].bounds = (0.0, np.inf) if np.isnan(value) else (value, value)
+        for key, draft in drafts.items():
+            if len(draft.others) > MAX_CEILINGS:
+                raise InputError(f"Too many ordered parameters are tied to {key}.")
+        for compartment in self.compartments.values():
+            for value in compartment.inputs:
+                if not isinstance(value, str):
+                    drafts[value] = _Draft(Rule.INTERVAL, bounds=(value, value), fixed=True)
+        return drafts
+
+    def _terms_and_symmetry(self) -> tuple[tuple[Term, ...], tuple[int, ...], tuple[int, ...]]:
+        terms, turns = [], set[int]()
+        for role, compartment in self.compartments.items():
+            prefix = self.prefixes[role]
+            # Equal fixed values make two axes alike, just as a tie does.
+            axes = [self._resolved(key) for key in self._keys(prefix, compartment.axes)]
+            own_turns = {k for k in range(3) if axes[k - 1] != axes[k - 2]}
+            turns |= own_turns
+            inputs = tuple(map(self.keys.index, self._keys(prefix, compartment.inputs)))
+            fraction = self.keys.index(prefix + "fraction")
+            terms.append(Term(compartment.kernel, fraction, inputs, bool(own_turns)))
+        distinct_axes = tuple(k for k in range(3) if {0, 1, 2} - {k} <= turns)
+        return tuple(terms), tuple(sorted(turns)), distinct_axes
+
+    def _keys(self, prefix: str, quantities: Iterable[Key]) -> list[Key]:
+        return [
+            self.source.get(prefix + q, prefix + q) if isinstance(q, str) else q for q in quantities
+        ]
+
+    def _resolved(self, key: Key) -> Key:
+        value = self.fixed.get(key, np.nan) if isinstance(key, str) else key
+        return key if np.isnan(value) else value
+
+    def _refuse_contradictions(self) -> None:
+        lower, upper = (row[0] / self.scale for row in self.limits({}, 1))
+        if np.isinf(lower[0]):
+            raise InputError("The fractions cannot sum to 1 with these bounds and fixed values.")
+        clashing = [str(key) for key, clash in zip(self.keys, lower > upper, strict=True) if clash]
+        if clashing:
+            ordering = [
+                f"{name} ≤ {parameter.ceiling}"
+                for name, parameter in self.parameters.items()
+                if parameter.ceiling and name in clashing
+            ]
+            raise InputError(
+                f"The bounds, ties and fixed values of {' and '.join(clashing)} contradict each "
+                f"other{', given that ' if ordering else ''}{' and '.join(ordering)}."
+            )
+        unbounded = [str(self.keys[s]) for s in self.free if np.isinf(upper[s])]
+        maps = [name for name, value in self.fixed.items() if np.isnan(value)]
+        if unbounded and not maps:
+            raise InputError(f"{unbounded[0]} needs a finite upper bound.")
+
+
+def _read_ties(
+    ties: Mapping[str, str], parameters: Mapping[str, Parameter], fixed: Collection[str]
+) -> tuple[dict[str, str], dict[str, tuple[str, str]]]:
+    """Split ties into each equal parameter's final source, and the tortuous ones' two inputs."""
+    equal, tortuous = {}, {}
+    for name, formula in ties.items():
+        match = _TORTUOSITY.fullmatch(str(formula).replace(" ", ""))
+        sources = match.groups() if match else (formula,)
+        if name in fixed:
+            raise InputError(f"{name} cannot be both fixed and tied.")
+        if not all(source in parameters for source in (name, *sources)):
+            raise InputError(
+                f"Cannot tie {name} to {formula!r}. Give a name, or a tortuosity as in "
+                f"'ec_diffusivity*(1-ic_fraction)'. Valid names: {', '.join(parameters)}."
+            )
+        if name.endswith("fraction") or sources[0].endswith("fraction"):
+            raise InputError("Fractions cannot be tied, as they already sum to 1. Fix one instead.")
+        if parameters[name].unit != parameters[sources[0]].unit:
+            raise InputError(f"Cannot tie {name} to {sources[0]}: their units differ.")
+        if match and not sources[1].endswith("fraction"):
+            raise InputError(f"In a tortuosity, {sources[1]} must be a fraction.")
+        if match:
+            tortuous[name] = (sources[0], sources[1])
+        else:
+            equal[name] = formula
+    for name in _sorted({name: [source] for name, source in equal.items()}):
+        if name in equal:
+            equal[name] = equal.get(equal[name], equal[name])
+    return equal, tortuous
+
+
+def _evaluation_order(drafts: Mapping[Key, _Draft]) -> list[Key]:
+    """Fixed fractions, free fractions, then each other slot after those it depends on."""
+    fractions = [key for key, draft in drafts.items() if draft.rule == Rule.FRACTION]
+    fractions.sort(key=lambda key: not drafts[key].fixed)
+    order = _sorted({key: draft.others for key, draft in drafts.items()})
+    return fractions + [key for key in order if key not in fractions]
+
+
+def _sorted(dependencies: Mapping) -> list:
+    try:
+        return list(TopologicalSorter(dependencies).static_order())
+    except CycleError as error:
+        circle = " → ".join(error.args[1])
+        raise InputError(f"The ties and the ordering form a circle: {circle}.") from None

@@ -1,0 +1,144 @@
+"""Error bars from the Fisher information, and marks on the values that cannot be trusted."""
+
+from enum import IntFlag
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_cmm._engine.layout import BaselineRule, Layout, Rule, Solution
+from dipy_cmm.models.space import ParameterSpace
+
+# Keeps the information invertible: as if each parameter were known to ten times its range.
+_RIDGE = 0.01
+# At this standard error, a right-angle turn changes the signal by under 4 σ, which noise alone
+# reaches in an isotropic voxel.
+_LOOSEST_TURN = np.radians(7.5)
+_CHI2_95_TWO_DOF = -2 * np.log(0.05)
+
+
+class Mark(IntFlag):
+    """What is wrong with one parameter in one voxel; 0 if nothing is."""
+
+    AT_LOWER_BOUND = 1
+    AT_UPPER_BOUND = 2
+    AT_CEILING = 4  # equal to a parameter that it may not exceed
+    UNDETERMINED = 8
+    LEANING = 16  # would move by over a standard error without another parameter's bound
+
+
+ON_BOUND = Mark.AT_LOWER_BOUND | Mark.AT_UPPER_BOUND | Mark.AT_CEILING
+
+
+class Spread(NamedTuple):
+    """The local uncertainty of each voxel of a `Solution`, in the engine's units."""
+
+    slots: NDArray  # covariance
+    turns: NDArray  # covariance of turns about the three axes; 0 where they do not matter
+    first_baseline: NDArray  # relative variance
+
+
+def local_spread(layout: Layout, solution: Solution) -> Spread:
+    """Invert the information. Parameters on a bound count as free, and all others are unknown."""
+    covariance = _inverse(solution.quadratic[..., :-1])
+    n_free = solution.slopes.shape[-1]
+    if layout.baseline_rule == BaselineRule.FITTED:
+        stiffness = np.where(solution.stiffness[:, 0] > 0, solution.stiffness[:, 0], np.inf)
+        drag = solution.coupling[:, :1] / stiffness[:, None, None]
+        first_baseline = 1 / stiffness + (drag @ covariance @ drag.mT)[:, 0, 0]
+    else:
+        # The noise of a measured baseline shifts its whole group, and the fit with it.
+        variance = _measured_baseline_variance(layout, solution)
+        response = solution.coupling @ covariance
+        covariance = covariance + response.mT @ (variance[..., None] * response)
+        first_baseline = variance[:, 0]
+
+    axes = np.array(layout.structure.turns, dtype=int)
+    turned = slice(n_free, n_free + len(axes))
+    turns = np.zeros((len(covariance), 3, 3))
+    turns[:, axes[:, None], axes] = covariance[:, turned, turned]
+    slots = solution.slopes @ covariance[:, :n_free, :n_free] @ solution.slopes.mT
+    return Spread(slots, turns, first_baseline)
+
+
+def _inverse(information: NDArray) -> NDArray:
+    identity = np.eye(information.shape[-1])
+    return np.linalg.inv(information * (1 + 1e-12 * identity) + _RIDGE * identity)
+
+
+def _measured_baseline_variance(layout: Layout, solution: Solution) -> NDArray:
+    scheme = layout.scheme
+    precision, is_reference = scheme.rows[:, 5], scheme.rows[:, 6] * (scheme.source >= 0)
+    counts = np.add.reduceat(is_reference, scheme.group_start[:-1])
+    of_mean = np.add.reduceat(is_reference / precision**2, scheme.group_start[:-1]) / counts**2
+    levels = solution.baselines
+    if layout.baseline_rule == BaselineRule.DIVIDED:
+        levels = np.take_along_axis(levels, np.isfinite(levels).argmax(axis=1)[:, None], axis=1)
+    return np.nan_to_num(of_mean * (solution.summary[:, :1] / levels) ** 2)
+
+
+def mark_slots(
+    space: ParameterSpace, solution: Solution, limits: tuple[NDArray, NDArray], stderr: NDArray
+) -> NDArray[np.uint8]:
+    """The `Mark` of each voxel's slots."""
+    values, (lower, upper) = solution.values, limits
+    marks = np.zeros(values.shape, dtype=np.uint8)
+    # Fractions reach their bounds by subtraction, so with rounding.
+    marks[values <= lower + 1e-12] = Mark.AT_LOWER_BOUND
+    marks[values >= upper - 1e-12] = Mark.AT_UPPER_BOUND
+    for index, slot in enumerate(space.structure.slots):
+        if slot.rule == Rule.TORTUOUS:
+            marks[:, index] = 0
+        elif slot.others:
+            touching = values[:, index] >= values[:, slot.others].min(axis=1)
+            marks[touching, index] = Mark.AT_CEILING
+    marks *= space.varies
+    on_bound = marks > 0
+
+    # A quantity means something only if a compartment that uses it is detected.
+    detected = np.zeros(values.shape, dtype=bool)
+    detected[:, : len(space.compartments)] = True
+    detected[:, space.structure.t2_slot] |= space.structure.t2_slot >= 0
+    for term in space.structure.terms:
+        present = values[:, term.fraction] > 2 * stderr[:, term.fraction]
+        detected[:, term.inputs] |= present[:, None]
+    undetermined = (on_bound | ~detected | ~(stderr < (upper - lower) / 2)) & space.varies
+    leaning = _leaning(space, solution, marks) & ~on_bound
+    marks[undetermined] |= np.uint8(Mark.UNDETERMINED)
+    marks[leaning & space.varies] |= np.uint8(Mark.LEANING)
+    return marks
+
+
+def _leaning(space: ParameterSpace, solution: Solution, marks: NDArray) -> NDArray[np.bool_]:
+    """Lift the bounds that a user could move, and see which slots the Newton step then shifts.
+
+    A value of 0, a fraction of 1 and the ordering are physics, and stay.
+    """
+    values, n_fractions = solution.values, len(space.compartments)
+    physical = (marks == Mark.AT_CEILING) | ((marks > 0) & (values < 1e-12))
+    physical[:, :n_fractions] |= values[:, :n_fractions] > 1 - 1e-12
+    rows = np.flatnonzero(((marks > 0) & ~physical).any(axis=1))
+    quadratic, slopes = solution.quadratic[rows], solution.slopes[rows]
+    n_free = slopes.shape[-1]
+    held = np.zeros(quadratic.shape[:2], dtype=bool)
+    held[:, :n_free] = physical[rows][:, space.free]
+    both_move = ~(held[:, None] | held[..., None])
+    covariance = _inverse(quadratic[..., :-1] * both_move) * both_move
+    shift = slopes @ (covariance @ quadratic[..., -1:])[:, :n_free]
+    variance = ((slopes @ covariance[:, :n_free, :n_free]) * slopes).sum(axis=2)
+    leaning = np.zeros(values.shape, dtype=bool)
+    leaning[rows] = shift[..., 0] ** 2 > variance
+    return leaning
+
+
+def cones(turns: NDArray, axes: tuple[int, ...]) -> NDArray:
+    """The half-angle in degrees that holds each axis with at least 95% confidence."""
+    result = np.full((len(turns), 3), np.inf)
+    for axis in axes:
+        # An axis is moved by turns about the other two. Take their ellipse's long radius.
+        i, j = axis - 1, axis - 2
+        a, b = turns[:, i, i], turns[:, j, j]
+        variance = (a + b) / 2 + np.hypot((a - b) / 2, turns[:, i, j])
+        angle = np.degrees(np.sqrt(_CHI2_95_TWO_DOF * abs(variance)))
+        result[:, axis] = np.where(variance < _LOOSEST_TURN**2, angle, np.inf)
+    return result
