@@ -1,0 +1,257 @@
+"""Align two neighbouring sections rigidly, at any rotation.
+
+1. Thumbnails are correlated at every rotation and shift.
+2. The best few poses are refined by block matching, and the one whose blocks agree best is kept.
+3. That pose is refined on ever finer images.
+
+Sections shrink and stretch on the slide, so that no rigid motion suits all blocks, and a robust
+rigid fit would lock on to one part of the tissue. Blocks are therefore followed with an affine
+motion, and the result is the rigid motion nearest to it over the whole tissue.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from nibabel.affines import apply_affine
+from numpy.typing import ArrayLike, NDArray
+from scipy import fft
+from scipy.spatial import KDTree
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.histology.blocks import block_centres, block_mean, correlate_blocks, shared_motion
+from dipy_cmm.histology.tissue import (
+    blur,
+    convex_hull,
+    enlargement,
+    find_tissue_within,
+    shrink,
+    warp,
+)
+
+_WORKING_SIZE = 1536
+# Each level is the side, in pixels, of a square with the tissue's area.
+_THUMBNAIL, _COARSE, _MEDIUM, _FINE = 28, 64, 128, 256
+_SETTLED = 0.03  # a pass that moves no block further, in pixels of its level, is the last
+_MARGIN = 16  # pixels around the tissue, so that every block that sees it is whole
+_ANGLES = np.radians(np.arange(0, 360, 6))
+_POSES_TRIED = 3
+_GREATEST_STRETCH = 1.3
+
+
+@dataclass(frozen=True)
+class SectionMatch:
+    """How one section lies on another.
+
+    Attributes
+    ----------
+    matrix : array (3, 3)
+        From (x, y) pixels of the fixed section to those of the moving one.
+    correlation : float
+        Mean correlation coefficient of the blocks where both have tissue.
+    overlap : float
+        Dice coefficient of the two tissue outlines, after allowing for stretch.
+    """
+
+    matrix: NDArray
+    correlation: float
+    overlap: float
+
+
+class PreparedSection:
+    """A section reduced to what matching needs, so that both its neighbours can use it.
+
+    All its coordinates are pixels at full resolution, of which one of `image` spans `scale`.
+    """
+
+    def __init__(self, image: ArrayLike, scale: float = 1) -> None:
+        stain, tissue, shrunk = find_tissue_within(image, _WORKING_SIZE)
+        factor = shrunk * scale
+        self.area = int(tissue.sum()) * factor**2
+        self._factor = factor
+        # The logarithm keeps a few dark spots from outweighing pale tissue.
+        self._stain = np.log1p(2 * stain)
+        self._tissue = tissue.astype(np.float32)
+        self._smoothed: dict[tuple[float, bool], tuple[NDArray, NDArray]] = {}
+        if not self.area:
+            return
+        y, x = np.nonzero(tissue)
+        points = apply_affine(enlargement(factor), np.column_stack([x, y]))
+        self.centre = points.mean(axis=0)
+        self.radius = np.quantile(np.hypot(*(points[::7] - self.centre).T), 0.99)
+        self.hull = apply_affine(enlargement(factor), convex_hull(tissue))
+        edge = (x == 0) | (y == 0) | (x == tissue.shape[1] - 1) | (y == tissue.shape[0] - 1)
+        self._cuts = KDTree(points[edge][::4])
+
+    def clear_of_cuts(self, matrix: NDArray, centres: NDArray, pixel: float) -> NDArray:
+        """Weights that fall to 0 for blocks that see tissue end at the edge of the picture."""
+        if not self._cuts.n:
+            return np.ones(len(centres))
+        points = apply_affine(matrix, centres)
+        distances = self._cuts.query(points, distance_upper_bound=16 * pixel)[0] / pixel
+        return np.clip(distances / 8 - 1, 0.01, 1)
+
+    def view(
+        self, matrix: NDArray, shape: tuple[int, ...], pixel: float, *, outline: bool = False
+    ) -> NDArray:
+        """Sample the stain, or the tissue mask, on a grid whose pixels are `pixel` wide."""
+        if (pixel, outline) not in self._smoothed:
+            ratio = pixel / self._factor
+            factor = max(int(ratio / 1.5), 1)
+            image = shrink(self._tissue if outline else self._stain, factor)
+            self._smoothed[pixel, outline] = (
+                blur(image, max(0.8 * ratio / factor, 0.7)),
+                np.linalg.inv(enlargement(factor * self._factor)),
+            )
+        image, from_section = self._smoothed[pixel, outline]
+        return warp(image, from_section @ matrix, shape)
+
+
+def align_sections(fixed: ArrayLike, moving: ArrayLike) -> NDArray:
+    """Find the rigid motion between two neighbouring sections.
+
+    Parameters
+    ----------
+    fixed, moving : array (rows, columns) or (rows, columns, channels)
+        They may differ in size, stain and rotation, but not in pixel size.
+
+    Returns
+    -------
+    array (3, 3)
+        Takes (x, y, 1) in pixels of `fixed` to the same place in `moving`; x is the column.
+    """
+    sections = PreparedSection(fixed), PreparedSection(moving)
+    for name, section in zip(("fixed", "moving"), sections, strict=True):
+        if not section.area:
+            raise InputError(f"The {name} section is blank: no tissue stands out from the slide.")
+    pair = _Pair(*sections)
+    return pair.nearest_rigid(pair.polish(pair.locate(mirrored=False)))
+
+
+def match_both_faces(
+    fixed: PreparedSection, moving: PreparedSection
+) -> tuple[SectionMatch, SectionMatch]:
+    """Align two sections that hold tissue: as they are, and with one of them turned over."""
+    pair = _Pair(fixed, moving)
+    poses = [pair.locate(mirrored) for mirrored in (False, True)]
+    merits = [np.prod(pair.agreement(pose, _MEDIUM)) for pose in poses]
+    plain, mirror = (
+        pair.polish(pose) if merit >= 0.7 * max(merits) else pose  # a clear loser stays rough
+        for pose, merit in zip(poses, merits, strict=True)
+    )
+    return pair.match(plain), pair.match(mirror)
+
+
+def _placement(linear: NDArray, source: ArrayLike, target: ArrayLike) -> NDArray:
+    """The 3×3 matrix with the given linear part that takes `source` to `target`."""
+    matrix = np.eye(3)
+    matrix[:2, :2] = linear
+    matrix[:2, 2] = target - linear @ source
+    return matrix
+
+
+class _Pair:
+    """Two sections. A pose is a 3×3 matrix from pixels of the fixed one to the moving one's."""
+
+    def __init__(self, fixed: PreparedSection, moving: PreparedSection) -> None:
+        self.fixed, self.moving = fixed, moving
+        # Scattered fragments cover little area, but must not make the grids huge.
+        self.size = max(max(np.sqrt(each.area), 0.7 * each.radius) for each in (fixed, moving))
+
+    def locate(self, mirrored: bool) -> NDArray:
+        """The best pose of all rotations, to within about a hundredth of the tissue's size."""
+        poses = [self.refine(pose, _COARSE, reach=4, passes=3) for pose in self.search(mirrored)]
+        pose = max(poses, key=lambda pose: np.prod(self.agreement(pose, _COARSE)))
+        return self.refine(pose, _MEDIUM, reach=6, passes=6)
+
+    def polish(self, pose: NDArray) -> NDArray:
+        """Finer levels than this cost more, and repeat no better on real sections."""
+        return self.refine(pose, _FINE, reach=8, passes=10)
+
+    def match(self, pose: NDArray) -> SectionMatch:
+        return SectionMatch(self.nearest_rigid(pose), *self.agreement(pose, _FINE))
+
+    def search(self, mirrored: bool) -> list[NDArray]:
+        """The poses, at distinct rotations, under which the thumbnails correlate best."""
+        pixel = self.size / _THUMBNAIL
+        radius = max(self.fixed.radius, self.moving.radius) / pixel
+        side = fft.next_fast_len(int(3 * radius) + 4, real=True)
+        middle = np.full(2, side / 2)
+
+        def spectra(section: PreparedSection, grids: list[NDArray]) -> NDArray:
+            views = [section.view(grid, (side, side), pixel) for grid in grids]
+            # Without its broadest features, the outline does not outweigh what lies inside.
+            return fft.rfft2(np.stack([view - 0.8 * blur(view, 3) for view in views]))
+
+        flip = np.diag([-1 if mirrored else 1, 1])
+        turns = [np.array([[np.cos(a), -np.sin(a)], [np.sin(a), np.cos(a)]]) for a in _ANGLES]
+        grid = _placement(pixel * np.eye(2), middle, self.fixed.centre)
+        grids = [_placement(pixel * turn @ flip, middle, self.moving.centre) for turn in turns]
+        product = spectra(self.moving, grids) * spectra(self.fixed, [grid]).conj()
+        scores = fft.irfft2(product, (side, side)).reshape(len(grids), -1)
+        best = scores.max(axis=1)
+        peaks = np.flatnonzero((best >= np.roll(best, 1)) & (best >= np.roll(best, -1)))
+        poses = []
+        for index in peaks[np.argsort(-best[peaks])][:_POSES_TRIED]:
+            y, x = divmod(scores[index].argmax(), side)
+            shift = (np.array([x, y]) + side // 2) % side - side // 2
+            poses.append(grids[index] @ _placement(np.eye(2), (0, 0), shift) @ np.linalg.inv(grid))
+        return poses
+
+    def refine(self, pose: NDArray, level: int, reach: int, passes: int) -> NDArray:
+        """Improve a pose by block matching, within `reach` pixels of that level at each pass."""
+        grid, shape, pixel = self._grid(level)
+        fixed = self.fixed.view(grid, shape, pixel)
+        margin = _placement(np.eye(2), (reach, reach), (0, 0))
+        wider = (shape[0] + 2 * reach, shape[1] + 2 * reach)
+        centres = block_centres(shape)
+        clear = self.fixed.clear_of_cuts(grid, centres, pixel)
+        for _ in range(passes):
+            moving = self.moving.view(pose @ grid @ margin, wider, pixel)
+            weights = clear * self.moving.clear_of_cuts(pose @ grid, centres, pixel)
+            motion = shared_motion(correlate_blocks(fixed, moving, reach), reach, centres, weights)
+            moved = pose @ grid @ motion @ np.linalg.inv(grid)
+            stretches = np.linalg.svd(moved[:2, :2], compute_uv=False)
+            if stretches[0] > _GREATEST_STRETCH or stretches[1] < 1 / _GREATEST_STRETCH:
+                break
+            pose = moved
+            if np.abs(apply_affine(motion, centres) - centres).max() < _SETTLED:
+                break
+        return pose
+
+    def agreement(self, pose: NDArray, level: int) -> tuple[float, float]:
+        """The mean block correlation where both have tissue, and the overlap of the tissue."""
+        grid, shape, pixel = self._grid(level)
+        fixed, moving = (
+            [section.view(matrix, shape, pixel, outline=outline) for outline in (False, True)]
+            for section, matrix in ((self.fixed, grid), (self.moving, pose @ grid))
+        )
+        common = np.minimum(fixed[1], moving[1])
+        weights = block_mean(common).ravel()
+        correlations = correlate_blocks(fixed[0], moving[0], 0)[0]
+        areas = self.fixed.area + self.moving.area / abs(np.linalg.det(pose))
+        return (
+            max(float((weights * correlations).sum() / (weights.sum() + 1e-9)), 0),
+            min(float(2 * common.sum() * pixel**2 / areas), 1),
+        )
+
+    def nearest_rigid(self, pose: NDArray) -> NDArray:
+        """The rigid pose that is nearest, in least squares, over the tissue of either."""
+        grid, shape, pixel = self._grid(_COARSE)
+        weights = np.maximum(
+            self.fixed.view(grid, shape, pixel, outline=True),
+            self.moving.view(pose @ grid, shape, pixel, outline=True),
+        )
+        y, x = np.indices(shape).reshape(2, -1)
+        points = grid[:2] @ [x, y, np.ones_like(x)]
+        centre = np.average(points, axis=1, weights=weights.ravel())
+        left, _, right = np.linalg.svd(pose[:2, :2] @ np.cov(points, aweights=weights.ravel()))
+        return _placement(left @ right, centre, pose[:2] @ [*centre, 1])
+
+    def _grid(self, level: int) -> tuple[NDArray, tuple[int, int], float]:
+        """A grid over the fixed tissue: its matrix to section pixels, shape and pixel width."""
+        pixel = self.size / level
+        reach = 1.25 * self.fixed.radius
+        low = np.maximum(self.fixed.hull.min(axis=0), self.fixed.centre - reach) - _MARGIN * pixel
+        high = np.minimum(self.fixed.hull.max(axis=0), self.fixed.centre + reach) + _MARGIN * pixel
+        columns, rows = np.ceil((high - low) / pixel).astype(int)
+        return _placement(pixel * np.eye(2), (0, 0), low), (rows, columns), pixel

@@ -1,0 +1,260 @@
+"""Carry maps, regions and directions from one voxel grid to another.
+
+A voxel that covers several of the source's takes all of them into account: their mean, their
+commonest label or their mean axis.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from nibabel.affines import voxel_sizes
+from numpy.typing import ArrayLike, NDArray
+from scipy import ndimage
+
+from dipy_cmm._support.errors import InputError, choose
+from dipy_cmm._support.images import allocate
+from dipy_cmm._support.parallel import map_chunks
+from dipy_cmm.histology.transforms import checked_affine
+
+KINDS = ("map", "regions", "directions")
+_MOST_SAMPLES = 6  # along each axis of a voxel
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The three sides of an image, and its affine from voxels to RAS mm."""
+
+    shape: tuple[int, ...]
+    affine: NDArray
+
+
+def kind_of(values: NDArray) -> str | None:
+    """Which of `KINDS` an image is, or None if its values cannot tell."""
+    if values.ndim > 3:
+        if values.shape[3:] not in ((3,), (3, 3)):
+            return None
+        lengths = np.linalg.norm(values, axis=3)
+        return "directions" if np.allclose(lengths[lengths > 0], 1, atol=0.01) else None
+    if values.dtype.kind == "f" and not np.array_equal(values, values.round()):
+        return "map"
+    # Scanners store intensities as integers too, but those seldom equal their neighbours.
+    filled = values[1:] != 0
+    alike = np.count_nonzero(filled & (values[1:] == values[:-1]))
+    few = 2 * alike >= np.count_nonzero(filled) or len(np.unique(values)) <= 32
+    return "regions" if few else "map"
+
+
+def carry(
+    values: ArrayLike,
+    affine: ArrayLike,
+    grid: Grid,
+    transform: ArrayLike,
+    *,
+    kind: str | None = None,
+    nearest: bool = False,
+    n_jobs: int = -1,
+) -> NDArray:
+    """Resample an image on another grid.
+
+    Parameters
+    ----------
+    values : array (X, Y, Z, ...)
+        Directions are (X, Y, Z, 3), or frames (X, Y, Z, 3, 3) with an axis in each column. They
+        lie along the array axes, before and after.
+    affine : array (4, 4)
+        Of `values`.
+    grid : Grid
+        Of the result.
+    transform : array (4, 4)
+        From the world of `grid` to that of `values`.
+    kind : {"map", "regions", "directions"}, optional
+        By default it is told from the values.
+    nearest : bool
+        Take each value from the one nearest voxel, without interpolating or averaging.
+    n_jobs : int
+        Threads; -1 is every core.
+
+    Returns
+    -------
+    array
+        Where there is no value, maps and directions are NaN and regions are 0.
+    """
+    draw = plane_carrier(values, affine, grid, transform, kind=kind, nearest=nearest)
+    first = draw(0)
+    result = allocate("The carried image", (*grid.shape[:3], *first.shape[2:]), first.dtype)
+    result[:, :, 0] = first
+
+    def fill(plane: int) -> None:
+        result[:, :, plane] = draw(plane)
+
+    list(map_chunks(fill, range(1, grid.shape[2]), n_jobs=n_jobs))
+    return result
+
+
+def plane_carrier(
+    values: ArrayLike,
+    affine: ArrayLike,
+    grid: Grid,
+    transform: ArrayLike,
+    *,
+    kind: str | None = None,
+    nearest: bool = False,
+) -> Callable[[int], NDArray]:
+    """A function that gives one plane of what `carry` gives whole."""
+    values = np.asarray(values)
+    if values.ndim < 3:
+        raise InputError(f"An image needs three axes, but this one has shape {values.shape}.")
+    kind = choose("kind", kind, KINDS) if kind else kind_of(values)
+    if kind is None:
+        raise InputError(
+            f"An image of shape {values.shape} that holds no unit vectors may or may not need "
+            "reorienting. Give its kind: map or directions."
+        )
+    source = checked_affine("The affine", affine)
+    target = checked_affine("The transform", transform) @ checked_affine("The grid", grid.affine)
+    sampler = _Sampler(np.linalg.solve(source, target), grid.shape, values.shape, nearest)
+
+    if kind == "regions":
+        if values.ndim > 3:
+            raise InputError(f"Regions are one label a voxel, but these have shape {values.shape}.")
+        draw = sampler.regions(np.nan_to_num(values))
+    elif kind == "directions":
+        if values.shape[3:] not in ((3,), (3, 3)):
+            raise InputError(f"Directions end in (3,) or (3, 3), but these are {values.shape}.")
+        # Along the array axes means in mm, not in voxels.
+        linear = np.linalg.solve(
+            target[:3, :3] / voxel_sizes(grid.affine), source[:3, :3] / voxel_sizes(source)
+        )
+        draw = sampler.directions(reorient(values, linear))
+    else:
+        draw = sampler.map(values)
+
+    shape = (*grid.shape[:2], *values.shape[3:])
+    dtype = values.dtype if kind == "regions" else np.float32
+    return lambda plane: draw(plane).reshape(shape).astype(dtype, copy=False)
+
+
+def reorient(directions: NDArray, linear: NDArray) -> NDArray:
+    """Turn (X, Y, Z, 3) vectors as Av/‖Av‖, keeping their lengths, or (X, Y, Z, 3, 3) frames.
+
+    A frame's first axis turns so. Its second stays in the plane that the first two are taken to.
+    """
+    turned = np.einsum("ij,xyzj...->xyzi...", linear.astype(np.float32), directions)
+    if directions.ndim == 5:
+        return _orthonormal(turned)
+    return _unit(turned) * np.linalg.norm(directions, axis=-1, keepdims=True)
+
+
+def _unit(vectors: NDArray) -> NDArray:
+    with np.errstate(invalid="ignore"):
+        return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+def _orthonormal(frames: NDArray) -> NDArray:
+    first, second = _unit(frames[..., 0]), frames[..., 1]
+    second = _unit(second - first * (first * second).sum(axis=-1, keepdims=True))
+    return np.stack([first, second, np.cross(first, second)], axis=-1)
+
+
+class _Sampler:
+    """Makes functions that draw a plane of the target, whose voxels `matrix` takes across."""
+
+    def __init__(
+        self, matrix: NDArray, shape: tuple[int, ...], source: tuple[int, ...], nearest: bool
+    ) -> None:
+        self.matrix, self.source, self.nearest = matrix, source[:3], nearest
+        spans = np.linalg.norm(matrix[:3, :3], axis=0)
+        counts = np.clip(spans.round(), 1, 1 if nearest else _MOST_SAMPLES).astype(int)
+        offsets = (np.indices(counts).reshape(3, -1).T + 0.5) / counts - 0.5
+        self.offsets = (offsets @ matrix[:3, :3].T).astype(np.float32)
+        self.first_plane = (matrix[:3, :2] @ np.indices(shape[:2]).reshape(2, -1)).astype(
+            np.float32
+        )
+
+    def points(self, plane: int) -> NDArray:
+        """Source voxel coordinates, as (3, samples in a voxel, voxels)."""
+        origin = (self.matrix[:3, 2] * plane + self.matrix[:3, 3]).astype(np.float32)
+        return self.first_plane[:, None] + (self.offsets + origin).T[:, :, None]
+
+    def picker(self, values: NDArray, fill: float) -> Callable[[NDArray], NDArray]:
+        """A function that gives the values nearest to points, and `fill` outside the image."""
+        margins = [(1, 1)] * 3 + [(0, 0)] * (values.ndim - 3)
+        padded = np.pad(values, margins, constant_values=fill)
+        flat = np.ascontiguousarray(padded).reshape(-1, *values.shape[3:])
+
+        def pick(points: NDArray) -> NDArray:
+            voxels = tuple((points + np.float32(1.5)).astype(np.int32))
+            return flat.take(np.ravel_multi_index(voxels, padded.shape[:3], mode="clip"), axis=0)
+
+        return pick
+
+    def regions(self, labels: NDArray) -> Callable[[int], NDArray]:
+        pick = self.picker(labels, 0)
+
+        def draw(plane: int) -> NDArray:
+            samples = pick(self.points(plane))
+            if len(samples) == 1:
+                return samples
+            # The longest run of the sorted samples is the commonest label.
+            samples.sort(axis=0)
+            place = np.arange(len(samples))[:, None]
+            begins = np.insert(samples[1:] != samples[:-1], 0, True, axis=0)
+            runs = place - np.maximum.accumulate(place * begins, axis=0)
+            return np.take_along_axis(samples, runs.argmax(axis=0)[None], axis=0)
+
+        return draw
+
+    def map(self, values: NDArray) -> Callable[[int], NDArray]:
+        volumes = values.reshape(*self.source, -1).astype(np.float32)
+        pick = self.picker(volumes, np.nan)
+        known = np.isfinite(volumes)
+        if len(self.offsets) > 1:
+            return lambda plane: _mean(pick(self.points(plane)))
+        # Dividing by the interpolated weight keeps unfitted voxels out of their neighbours.
+        filled, weights = np.where(known, volumes, 0), known.astype(np.float32)
+
+        def draw(plane: int) -> NDArray:
+            points = self.points(plane)[:, 0]
+            result = pick(points)
+            for index, column in enumerate(() if self.nearest else result.T):
+                inside = np.isfinite(column)
+                total, weight = (
+                    ndimage.map_coordinates(
+                        each[..., index], points[:, inside], order=1, mode="nearest"
+                    )
+                    for each in (filled, weights)
+                )
+                column[inside] = total / weight
+            return result
+
+        return draw
+
+    def directions(self, directions: NDArray) -> Callable[[int], NDArray]:
+        """An axis has no sign, so that interpolating its components would cancel it."""
+        pick = self.picker(directions.astype(np.float32, copy=False), np.nan)
+
+        def draw(plane: int) -> NDArray:
+            samples = pick(self.points(plane))
+            if len(samples) == 1:
+                return samples
+            if directions.ndim == 4:
+                return _mean_axis(samples) * _mean(np.linalg.norm(samples, axis=-1))[:, None]
+            return _orthonormal(np.stack([_mean_axis(samples[..., i]) for i in (0, 1)], axis=-1))
+
+        return draw
+
+
+def _mean(samples: NDArray) -> NDArray:
+    """The mean along the first axis, where at least half of the samples have a value."""
+    counts = np.count_nonzero(~np.isnan(samples), axis=0)
+    return np.where(2 * counts >= len(samples), np.nansum(samples, axis=0) / counts.clip(1), np.nan)
+
+
+def _mean_axis(samples: NDArray) -> NDArray:
+    """The principal axis of (samples, voxels, 3) vectors."""
+    known = ~np.isnan(_mean(samples[..., 0]))
+    vectors = np.nan_to_num(samples[:, known]).swapaxes(0, 1)
+    axes = np.full(samples.shape[1:], np.nan, np.float32)
+    axes[known] = np.linalg.eigh(vectors.swapaxes(1, 2) @ vectors)[1][..., -1]
+    return axes

@@ -1,0 +1,200 @@
+"""Link serial sections into one chain, around those that are blank, torn or face down."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm._support.parallel import map_chunks, slices
+from dipy_cmm.histology.alignment import PreparedSection, SectionMatch, match_both_faces
+
+_RUN = 8  # sections that one thread matches in a row, holding two at a time
+_LONGEST_DAMAGE = 3  # sections in a row that the chain can go around
+# The evidence needed to turn a section over, as a sum of log correlation ratios with its
+# neighbours. The two faces of a symmetric organ differ by less.
+_FLIP_EVIDENCE = 0.2
+
+Faces = tuple[SectionMatch, SectionMatch]  # as mounted, and with one section turned over
+
+
+@dataclass
+class Placement:
+    """Where a section lies.
+
+    Attributes
+    ----------
+    status : str
+        "ok", "flipped" (and turned back), "torn" (placed, but nothing rests on it) or "blank".
+    note : str
+        What a user should know.
+    matrix : array (3, 3)
+        From (x, y) pixels of the reference section to this one's, both at full resolution.
+    correlation, overlap : float
+        With the section that it was aligned to; NaN if there is none.
+    """
+
+    status: str = "ok"
+    note: str = ""
+    matrix: NDArray = field(default_factory=lambda: np.eye(3))
+    correlation: float = np.nan
+    overlap: float = np.nan
+
+
+def _best(faces: Faces) -> SectionMatch:
+    return max(faces, key=lambda match: match.correlation)
+
+
+def _mirror_evidence(faces: Faces) -> float:
+    return float(np.log((faces[1].correlation + 0.01) / (faces[0].correlation + 0.01)))
+
+
+class Chain:
+    """Matches between sections, which `load` prepares on demand, by their place in `names`."""
+
+    def __init__(self, names: Sequence[str], load: Callable[[int], PreparedSection]) -> None:
+        self.names, self.load = names, load
+        self.hulls: dict[int, NDArray] = {}  # of the sections that hold tissue
+        self._faces: dict[tuple[int, int], Faces] = {}
+
+    def place(self, n_jobs: int) -> tuple[list[Placement], int]:
+        """Place every section, and say which is the reference."""
+        runs = slices(max(len(self.names) - 1, 1), _RUN)
+        list(map_chunks(self._match_run, runs, n_jobs=n_jobs, progress="Aligning"))
+        present = sorted(self.hulls)
+        if len(present) < 2:
+            raise InputError(
+                f"A stack needs two sections with tissue, but {len(present)} have any."
+            )
+        links = [self._link(*pair) for pair in pairwise(present)]
+        # The better quartile stands for a sound link, even if a third of the sections are bad.
+        self._sound_correlation = np.quantile([link.correlation for link in links], 0.75)
+        self._sound_mismatch = np.quantile([1 - link.overlap for link in links], 0.25)
+
+        sound = self._without_damage(present)
+        flipped = self._find_flips(sound)
+        middle = (len(self.names) - 1) / 2
+        reference = min((i for i in sound if not flipped[i]), key=lambda i: (abs(i - middle), -i))
+
+        placements = [Placement("blank", "No tissue was found.") for _ in self.names]
+        placements[reference] = Placement()
+        start = sound.index(reference)
+        for inner, outer in (*pairwise(sound[start:]), *pairwise(sound[start::-1])):
+            placements[outer] = self._attach(
+                outer, inner, placements, flipped[inner] ^ flipped[outer]
+            )
+            if flipped[outer]:
+                placements[outer].status = "flipped"
+                placements[outer].note = "It was mounted face down, and has been turned over."
+            if self._is_poor(self._link(inner, outer)):
+                placements[
+                    outer
+                ].note += (
+                    f" It matches {self.names[inner]} poorly, and sections beyond it rest on that."
+                )
+        for index in self._doubtful_faces(sound, flipped):
+            placements[index].note += " Its other face fits slightly better: it may be flipped."
+        for index in sorted(set(present) - set(sound)):
+            nearest = min(sound, key=lambda i: (abs(i - index), -i))
+            mirror = _mirror_evidence(self._both(index, nearest)) > _FLIP_EVIDENCE
+            placements[index] = self._attach(index, nearest, placements, mirror)
+            placements[index].status = "torn"
+            placements[
+                index
+            ].note = "It is torn, folded or misplaced: its neighbours differ from it."
+        for placement in placements:
+            placement.note = placement.note.strip()
+        return placements, reference
+
+    def _match_run(self, run: slice) -> None:
+        previous = None
+        for index in range(run.start, min(run.stop + 1, len(self.names))):
+            section = self.load(index)
+            if section.area:
+                self.hulls[index] = section.hull
+                if previous:
+                    self._faces[previous[0], index] = match_both_faces(previous[1], section)
+                previous = index, section
+
+    def _both(self, first: int, second: int) -> Faces:
+        low, high = sorted((first, second))
+        if (low, high) not in self._faces:
+            self._faces[low, high] = match_both_faces(self.load(low), self.load(high))
+        return self._faces[low, high]
+
+    def _link(self, first: int, second: int) -> SectionMatch:
+        return _best(self._both(first, second))
+
+    def _attach(self, index: int, to: int, placements: list[Placement], mirror: bool) -> Placement:
+        match = self._both(index, to)[mirror]
+        step = match.matrix if to < index else np.linalg.inv(match.matrix)
+        return Placement("ok", "", step @ placements[to].matrix, match.correlation, match.overlap)
+
+    def _is_suspect(self, link: SectionMatch) -> bool:
+        return bool(
+            link.correlation < 0.7 * self._sound_correlation
+            or 1 - link.overlap > 1.4 * self._sound_mismatch + 0.005
+        )
+
+    def _is_poor(self, link: SectionMatch) -> bool:
+        return bool(
+            link.correlation < max(0.4 * self._sound_correlation, 0.1)
+            or 1 - link.overlap > min(self._sound_mismatch + 0.08, 0.4)
+        )
+
+    def _without_damage(self, present: list[int]) -> list[int]:
+        """Drop runs of sections whose neighbours match each other better than they match it."""
+        chain = list(present)
+        for length in range(1, _LONGEST_DAMAGE + 1):
+            start = 1
+            while start + length < len(chain):
+                before, after = chain[start - 1], chain[start + length]
+                ends = (
+                    self._link(before, chain[start]),
+                    self._link(chain[start + length - 1], after),
+                )
+                # A short series has too few links to tell what a sound one looks like.
+                suspect = len(present) < 6 or all(map(self._is_suspect, ends))
+                if suspect and _bridges(self._link(before, after), ends):
+                    del chain[start : start + length]
+                else:
+                    start += 1
+        for end, inner in ((0, 1), (-1, -2)):
+            if len(chain) > 2 and self._is_poor(self._link(chain[end], chain[inner])):
+                del chain[end]
+        return chain
+
+    def _find_flips(self, chain: list[int]) -> dict[int, bool]:
+        """The likeliest faces of all sections together, by Viterbi's algorithm.
+
+        Each flipped section must be paid for, so one doubtful link cannot mirror half the stack.
+        """
+        price = np.array([0, _FLIP_EVIDENCE])
+        scores, origins = -price, []
+        for pair in pairwise(chain):
+            options = scores[:, None] + _mirror_evidence(self._both(*pair)) * (1 - np.eye(2))
+            origins.append(options.argmax(axis=0))
+            scores = options.max(axis=0) - price
+        faces = [int(scores.argmax())]
+        for origin in reversed(origins):
+            faces.append(origin[faces[-1]])
+        return {index: bool(face) for index, face in zip(chain, reversed(faces), strict=True)}
+
+    def _doubtful_faces(self, chain: list[int], flipped: dict[int, bool]) -> list[int]:
+        """Sections left as mounted, although both neighbours lean toward the other face."""
+        leans = [
+            not (flipped[a] or flipped[b]) and _mirror_evidence(self._both(a, b)) > 0.03
+            for a, b in pairwise(chain)
+        ]
+        return [index for index, both in zip(chain[1:], pairwise(leans), strict=False) if all(both)]
+
+
+def _bridges(bridge: SectionMatch, ends: tuple[SectionMatch, SectionMatch]) -> bool:
+    """Whether a match across some sections is clearly better than both matches with them."""
+    correlation = max(end.correlation for end in ends)
+    mismatch = min(1 - end.overlap for end in ends)
+    if bridge.correlation > 1.25 * correlation + 0.02:
+        return True
+    return 1.2 * (1 - bridge.overlap) + 0.005 < mismatch and bridge.correlation > 0.4 * correlation

@@ -1,0 +1,224 @@
+"""Register two scans of one sample with DIPY, and measure how well each parameter reproduces."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from nibabel.affines import apply_affine, from_matvec
+from numpy.typing import ArrayLike, NDArray
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+from dipy_cmm._support.errors import InputError, choose
+from dipy_cmm.cardiac.statistics import bland_altman, dice
+from dipy_cmm.histology.carrying import Grid, carry
+from dipy_cmm.histology.transforms import checked_affine
+
+REPEAT_COLUMNS = (
+    "parameter",
+    "voxels",
+    "first_mean",
+    "second_mean",
+    "bias",
+    "lower_limit",
+    "upper_limit",
+    "within_cv_percent",
+    "concordance",
+)
+_ROTATIONS, _PROBES = 3000, 600
+_TURN_MARGIN = 0.02  # of correlation: a symmetric sample fits as well when turned over
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """Two scans' maps, on the grid of the first.
+
+    Attributes
+    ----------
+    matrix : array (4, 4)
+        From RAS mm of the first scan to those of the second.
+    affine : array (4, 4)
+        Of the first scan.
+    first, second : dict of arrays
+        The maps that both have.
+    angles : array or None
+        Degrees between the two primary directions in each voxel.
+    """
+
+    matrix: NDArray
+    affine: NDArray
+    first: dict[str, NDArray]
+    second: dict[str, NDArray]
+    angles: NDArray | None
+
+    @property
+    def overlap(self) -> float:
+        """The Dice coefficient of the voxels that each scan fitted."""
+        name = next(iter(self.first))
+        return dice(np.isfinite(self.first[name]), np.isfinite(self.second[name]))
+
+    def summary(self) -> str:
+        """The motion, the overlap and the directions' agreement, in words."""
+        turn = np.degrees(Rotation.from_matrix(self.matrix[:3, :3]).magnitude())
+        text = (
+            f"The sample turned by {turn:.1f}° between the scans. Once registered, the fitted "
+            f"voxels overlap with a Dice coefficient of {self.overlap:.3f}."
+        )
+        if self.angles is not None and np.isfinite(self.angles).any():
+            text += (
+                f" The primary directions differ by a median of {np.nanmedian(self.angles):.1f}°."
+            )
+        return text
+
+    def table(self) -> list[list]:
+        """A row of `REPEAT_COLUMNS` for each parameter. Differences are second minus first."""
+        rows = []
+        for name, first in self.first.items():
+            result = bland_altman(self.second[name], first)
+            mean, squares = result.means.mean(), np.mean(result.differences**2)
+            # Lin's concordance, written in the pairs' means and differences.
+            spread = 2 * result.means.var() + result.differences.var() / 2 + result.bias**2
+            means = mean - result.bias / 2, mean + result.bias / 2
+            variation = 100 * np.sqrt(squares / 2) / abs(mean) if mean else np.nan
+            concordance = 1 - squares / spread if np.ptp(result.means) else np.nan
+            figures = (*means, result.bias, *result.limits, variation, concordance)
+            rows.append([name, result.count, *map(float, figures)])
+        return rows
+
+
+def compare_repeats(
+    first: Mapping[str, ArrayLike],
+    first_affine: ArrayLike,
+    second: Mapping[str, ArrayLike],
+    second_affine: ArrayLike,
+    matrix: ArrayLike,
+) -> Repeats:
+    """Pair each voxel of one fit with the nearest of another.
+
+    Interpolating would smooth the second scan's noise, and so flatter the agreement.
+
+    Parameters
+    ----------
+    first, second : dict of arrays
+        Maps by name, such as ``fit.params``, NaN where not fitted. Unit vectors (X, Y, Z, 3) may
+        stand under ``"directions"``.
+    first_affine, second_affine : array (4, 4)
+    matrix : array (4, 4)
+        From `register_repeat`.
+    """
+    names = [name for name in first if name in second and name != "directions"]
+    if not names:
+        raise InputError("The two fits have no parameter in common.")
+    grid = Grid(np.shape(first[names[0]]), np.asarray(first_affine))
+
+    def across(name: str, kind: str) -> NDArray:
+        return carry(second[name], second_affine, grid, matrix, kind=kind, nearest=True, n_jobs=1)
+
+    angles = None
+    if "directions" in first and "directions" in second:
+        axes = np.asarray(first["directions"]), across("directions", "directions")
+        angles = np.degrees(np.arccos(abs((axes[0] * axes[1]).sum(axis=-1)).clip(max=1)))
+    own = {name: np.asarray(first[name], dtype=np.float32) for name in names}
+    other = {name: across(name, "map") for name in names}
+    paired = [n for n in names if np.count_nonzero(np.isfinite(own[n] + other[n])) > 1]
+    if not paired:
+        raise InputError("Once registered, the two fits have no voxels in common.")
+    own, other = ({name: maps[name] for name in paired} for maps in (own, other))
+    return Repeats(np.asarray(matrix), grid.affine, own, other, angles)
+
+
+def register_repeat(
+    first: ArrayLike,
+    first_affine: ArrayLike,
+    second: ArrayLike,
+    second_affine: ArrayLike,
+    *,
+    transform: str = "rigid",
+) -> NDArray:
+    """Register two images of one sample, however it was put back in the scanner.
+
+    Parameters
+    ----------
+    first, second : array (X, Y, Z)
+        Of one contrast, such as two fits' `s0`. NaN counts as background.
+    first_affine, second_affine : array (4, 4)
+    transform : {"rigid", "affine"}
+
+    Returns
+    -------
+    array (4, 4)
+        From RAS mm of the first to those of the second.
+    """
+    transform = choose("transform", transform, ("rigid", "affine"))
+    static, moving = _Scan("first", first, first_affine), _Scan("second", second, second_affine)
+    rng = np.random.default_rng(0)
+    probes = static.probes(rng, 8 * _PROBES)
+
+    turns = Rotation.random(_ROTATIONS, rng).as_matrix()
+    best = turns[_correlations(static, moving, probes[:_PROBES], turns, np.zeros(3)).argmax()]
+    # A sample is most often put back as it was.
+    starts = [np.eye(3)] + [best] * int(np.trace(best) < 1 + 2 * np.cos(np.radians(20)))
+    results = [_refine(static, moving, from_matvec(start), "rigid") for start in starts]
+    scores = [_correlations(static, moving, probes, m[None, :3, :3], m[:3, 3])[0] for m in results]
+    matrix = results[-1] if scores[-1] > scores[0] + _TURN_MARGIN else results[0]
+    if transform == "affine":
+        matrix = _refine(static, moving, matrix, transform)
+    return from_matvec(np.eye(3), moving.centre) @ matrix @ from_matvec(np.eye(3), -static.centre)
+
+
+class _Scan:
+    """An image in a world whose origin is its centre of mass, which rotations turn about."""
+
+    def __init__(self, name: str, values: ArrayLike, affine: ArrayLike) -> None:
+        values = np.nan_to_num(np.asarray(values, dtype=float), posinf=0, neginf=0).clip(min=0)
+        if values.ndim != 3 or np.count_nonzero(values) < 20:
+            raise InputError(
+                f"The {name} scan must be a 3-D image with at least 20 voxels of signal."
+            )
+        values = values.clip(max=np.quantile(values[values > 0], 0.99))
+        # A margin lets the outline count, and gives DIPY depth where there is only one slice.
+        box = ndimage.find_objects((values > 0).astype(np.uint8))[0]
+        self.values = np.pad(values[box] / values.max(), 4)
+        corner = from_matvec(np.eye(3), [part.start - 4 for part in box])
+        self.affine = checked_affine(f"The {name} affine", affine) @ corner
+        self.centre = apply_affine(self.affine, ndimage.center_of_mass(self.values))
+        self.affine[:3, 3] -= self.centre
+        self._smooth = ndimage.gaussian_filter(self.values, 1)
+
+    def probes(self, rng: np.random.Generator, count: int) -> NDArray:
+        return apply_affine(self.affine, rng.choice(np.argwhere(self._smooth > 0.02), count))
+
+    def sample(self, points: NDArray) -> NDArray:
+        voxels = apply_affine(np.linalg.inv(self.affine), points)
+        return ndimage.map_coordinates(self._smooth, np.moveaxis(voxels, -1, 0), order=1)
+
+
+def _correlations(
+    static: _Scan, moving: _Scan, probes: NDArray, turns: NDArray, shift: NDArray
+) -> NDArray:
+    own, others = static.sample(probes), moving.sample(probes @ turns.swapaxes(1, 2) + shift)
+    own, others = own - own.mean(), others - others.mean(axis=1, keepdims=True)
+    return others @ own / (np.linalg.norm(others, axis=1) * np.linalg.norm(own) + 1e-12)
+
+
+def _refine(static: _Scan, moving: _Scan, start: NDArray, transform: str) -> NDArray:
+    from dipy.align.imaffine import AffineRegistration, MutualInformationMetric
+    from dipy.align.transforms import AffineTransform3D, RigidTransform3D
+
+    registration = AffineRegistration(
+        metric=MutualInformationMetric(nbins=32),
+        level_iters=[100, 50],
+        sigmas=[1.5, 0.7],
+        factors=[2, 1],
+        verbosity=0,
+    )
+    result = registration.optimize(
+        static.values,
+        moving.values,
+        RigidTransform3D() if transform == "rigid" else AffineTransform3D(),
+        None,
+        static_grid2world=static.affine,
+        moving_grid2world=moving.affine,
+        starting_affine=start,
+    )
+    return result.affine

@@ -1,0 +1,185 @@
+"""Serial sections in one frame: a table of rigid motions, from which planes are drawn on demand."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from nibabel.affines import apply_affine
+from numpy.typing import NDArray
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.histology.alignment import PreparedSection
+from dipy_cmm.histology.chain import Chain, Placement
+from dipy_cmm.histology.files import (
+    Paths,
+    check_section,
+    list_sections,
+    number_sections,
+    read_section,
+)
+from dipy_cmm.histology.tissue import (
+    enlargement,
+    fill_holes,
+    find_tissue_within,
+    shrink,
+    warp,
+)
+
+_STAIN_SCALE = 80  # the stored value of a section's median stain
+
+
+@dataclass(kw_only=True)
+class StackedSection(Placement):
+    """A `Placement`, with the section's file and its plane in the stack."""
+
+    path: Path
+    plane: int
+
+    @property
+    def sound(self) -> bool:
+        """Whether it is fit to register and to measure."""
+        return self.status in ("ok", "flipped")
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Aligned sections. No image is held in memory.
+
+    Attributes
+    ----------
+    sections : list of StackedSection
+        In order of their planes.
+    reference : int
+        Index of the section that stays as it is.
+    pixel_size, spacing : float
+        In µm: a pixel at full resolution, and the distance between planes.
+    level : int or None
+        The pyramid level that is read.
+    grid : array (3, 3)
+        From a plane's (x, y) voxels to pixels of the reference section.
+    shape : tuple of int
+        Of the volume, as (x, y, plane).
+    """
+
+    sections: list[StackedSection]
+    reference: int
+    pixel_size: float
+    spacing: float
+    level: int | None
+    grid: NDArray
+    shape: tuple[int, int, int]
+
+    @property
+    def affine(self) -> NDArray:
+        """From voxels to RAS mm. In ITK's LPS, x and y are those of the reference section."""
+        affine = np.diag([0, 0, self.spacing / 1000, 1])
+        affine[:2, [0, 1, 3]] = -self.pixel_size / 1000 * self.grid[:2]
+        return affine
+
+    @property
+    def missing(self) -> list[int]:
+        """The planes that have no file."""
+        return sorted(set(range(self.shape[2])) - {section.plane for section in self.sections})
+
+    def to_world(self, section: StackedSection, pixels: NDArray) -> NDArray:
+        """Where (x, y) pixels of a section's file, at full resolution, lie in RAS mm."""
+        voxels = apply_affine(np.linalg.inv(section.matrix @ self.grid), pixels)
+        return apply_affine(self.affine, np.insert(voxels, 2, section.plane, axis=-1))
+
+    def draw(self, section: StackedSection) -> tuple[NDArray, NDArray, NDArray]:
+        """Read a section, and return its plane's colours, stain and mask, as (y, x) bytes."""
+        image, scale = read_section(section.path, self.level)
+        stain, tissue, factor = find_tissue_within(image, 2 * max(self.shape[:2]) + 1024)
+        picture = _as_rgb(image)
+        slide = np.median(picture[[0, -1]], axis=(0, 1)).tolist()
+
+        def resample(values: NDArray, scale: float, fill: float | list = 0) -> NDArray:
+            more = max(int(self.grid[0, 0] / scale), 1)
+            matrix = np.linalg.inv(enlargement(scale * more)) @ section.matrix @ self.grid
+            return warp(shrink(values, more), matrix, self.shape[1::-1], fill)
+
+        inside = resample(fill_holes(tissue).astype(np.float32), scale * factor) > 0.5
+        stain = resample(stain, scale * factor) * _STAIN_SCALE
+        return (
+            resample(picture, scale, slide),
+            (stain.clip(1, 255).round() * inside).astype(np.uint8),
+            (inside & section.sound).astype(np.uint8),
+        )
+
+
+def _as_rgb(image: NDArray) -> NDArray[np.uint8]:
+    image = np.atleast_3d(image)
+    colours = image[..., :3] if image.shape[2] >= 3 else image[..., [0, 0, 0]]
+    if colours.dtype != np.uint8:
+        colours = np.nan_to_num(colours.astype(np.float32)).clip(min=0)
+        colours = (colours * (255 / (colours.max() or 1))).astype(np.uint8)
+    return np.ascontiguousarray(colours)
+
+
+def stack_sections(
+    sections: Paths,
+    *,
+    pixel_size: float,
+    spacing: float,
+    level: int | None = None,
+    numbers: str | Path = "names",
+    max_size: int = 1024,
+    n_jobs: int = -1,
+) -> Stack:
+    """Align serial sections to their neighbours, and chain the motions to the middle one.
+
+    Parameters
+    ----------
+    sections : path or sequence of paths
+        PNG, JPEG or TIFF files, folders of them, or patterns. Sizes may differ.
+    pixel_size : float
+        In µm, at full resolution, whichever `level` is read.
+    spacing : float
+        In µm, between neighbouring sections when none is missing.
+    level : int, optional
+        Of a pyramidal TIFF: see `read_section`.
+    numbers : "names", "order" or path
+        How to tell the order of the sections and which are missing: see `number_sections`.
+    max_size : int
+        Pixels are averaged until the tissue spans no more voxels than this.
+    n_jobs : int
+        Threads; -1 is every core.
+    """
+    for name, length in (("pixel_size", pixel_size), ("spacing", spacing)):
+        if not 0 < length < np.inf:
+            raise InputError(f"{name} must be a positive number of µm, not {length}.")
+    if not 32 <= max_size <= 8192:
+        raise InputError(f"max_size must be from 32 to 8192 voxels, not {max_size}.")
+    listed = list_sections(sections)
+    if len(listed) < 2:
+        raise InputError(f"A stack needs at least two sections, but {len(listed)} was given.")
+    numbered = number_sections(listed, numbers)
+    files = list(numbered.values())
+    finest = min(check_section(file, level) for file in files)
+
+    chain = Chain(
+        [file.name for file in files], lambda i: PreparedSection(*read_section(files[i], level))
+    )
+    placements, reference = chain.place(n_jobs)
+    placed = [
+        StackedSection(path=path, plane=plane, **vars(placement))
+        for (plane, path), placement in zip(numbered.items(), placements, strict=True)
+    ]
+
+    corners = np.concatenate(
+        [
+            apply_affine(np.linalg.inv(placed[index].matrix), hull)
+            for index, hull in chain.hulls.items()
+            if placed[index].sound
+        ]
+    )
+    extent = np.ptp(corners, axis=0)
+    voxel = finest * np.ceil((extent.max() + 1) / max_size / finest)
+    margin = 0.04 * extent.max() + 2 * voxel
+    # Whole voxels from the reference's own, so that it is not interpolated.
+    first = np.floor((corners.min(axis=0) - margin) / voxel)
+    grid = enlargement(voxel)
+    grid[:2, 2] += voxel * first
+    x, y = np.ceil((corners.max(axis=0) + margin) / voxel - first).astype(int).tolist()
+    shape = (x, y, placed[-1].plane + 1)
+    return Stack(placed, reference, float(pixel_size), float(spacing), level, grid, shape)

@@ -1,0 +1,116 @@
+"""Save a stack, one plane at a time, and read it back."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import joblib
+import nibabel as nib
+import numpy as np
+from nibabel.openers import ImageOpener
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from dipy_cmm._support.errors import import_extra
+from dipy_cmm._support.parallel import map_chunks, slices
+from dipy_cmm._support.staging import staged_outputs
+from dipy_cmm._support.text import write_csv
+from dipy_cmm.histology.records import reading_record, write_record
+from dipy_cmm.histology.stack import Stack, StackedSection
+from dipy_cmm.histology.transforms import save_section_transform
+
+VOLUME, MASK, RECORD, PICTURES = "stack.nii.gz", "stack_mask.nii.gz", "stack.json", "aligned"
+STACK_FILES = (VOLUME, MASK, RECORD, PICTURES, "sections.csv")
+
+
+def save_stack(stack: Stack, folder: str | Path, *, force: bool = False, n_jobs: int = -1) -> None:
+    """Write `STACK_FILES`, replacing earlier ones only if `force`."""
+    with staged_outputs(folder, STACK_FILES, force=force) as staging:
+        write_stack(stack, staging, Path(folder), n_jobs=n_jobs)
+
+
+def write_stack(stack: Stack, folder: Path, destination: Path, *, n_jobs: int = -1) -> None:
+    """Write `STACK_FILES` into an empty folder, whose contents will move to `destination`."""
+    pillow = import_extra("PIL.Image", "imaging")
+    (folder / PICTURES).mkdir()
+    by_plane = {section.plane: section for section in stack.sections}
+    empty = np.zeros(stack.shape[1::-1], np.uint8)
+
+    def draw(plane: int) -> tuple[NDArray, NDArray]:
+        section = by_plane.get(plane)
+        if section is None or section.status == "blank":
+            return empty, empty
+        picture, stain, mask = stack.draw(section)
+        path = picture_path(folder, section)
+        pillow.fromarray(picture).save(path, compress_level=1)
+        save_section_transform(path.with_suffix(".tfm"), section.matrix @ stack.grid)
+        return stain, mask
+
+    planes = range(stack.shape[2])
+    # Threads would run ahead of the writer, and hold every plane, if given all at once.
+    batches = slices(len(planes), 2 * joblib.effective_n_jobs(n_jobs))
+    with _volume(folder / VOLUME, stack) as volume, _volume(folder / MASK, stack) as masks:
+        for batch in tqdm(batches, "Writing", disable=None, delay=1):
+            for stain, mask in map_chunks(draw, planes[batch], n_jobs=n_jobs):
+                volume.write(stain.tobytes())
+                masks.write(mask.tobytes())
+
+    fields = asdict(stack)
+    for section in fields["sections"]:
+        section["relative_path"] = _relative(section["path"], destination)
+    write_record(folder / RECORD, fields)
+    write_csv(folder / "sections.csv", *section_table(stack))
+
+
+def _relative(path: Path, folder: Path) -> str:
+    same_drive = path.drive == folder.resolve().drive
+    return Path(
+        os.path.relpath(path.resolve(), folder.resolve()) if same_drive else path
+    ).as_posix()
+
+
+def section_table(stack: Stack) -> tuple[list[str], list[list[Any]]]:
+    """A header, and a row for every plane."""
+    rows: dict[int, list[Any]] = {plane: ["", "missing", "", "", ""] for plane in stack.missing}
+    for each in stack.sections:
+        scores = ["" if np.isnan(x) else round(x, 3) for x in (each.correlation, each.overlap)]
+        rows[each.plane] = [each.path.name, each.status, *scores, each.note]
+    header = ["plane", "file", "status", "correlation", "overlap", "note"]
+    return header, [[plane, *rows[plane]] for plane in sorted(rows)]
+
+
+def picture_path(folder: str | Path, section: StackedSection) -> Path:
+    """Where a stack's folder keeps a section's aligned picture."""
+    return Path(folder, PICTURES, f"{section.plane:04d}_{section.path.stem}.png")
+
+
+@contextmanager
+def _volume(path: Path, stack: Stack) -> Iterator[Any]:
+    """A NIfTI file of bytes, open after its header. Its planes follow one another."""
+    header = nib.Nifti1Header()
+    header.set_data_shape(stack.shape)
+    header.set_data_dtype(np.uint8)
+    header.set_qform(stack.affine, code="aligned")
+    header.set_sform(stack.affine, code="aligned")
+    header.set_xyzt_units("mm")
+    with ImageOpener(str(path), "wb") as file:
+        header.write_to(file)
+        yield file
+
+
+def load_stack(folder: str | Path) -> Stack:
+    """Read a saved stack. Its sections' files may have been moved together with the folder."""
+    with reading_record(Path(folder, RECORD), "dipy_cmm_stack") as fields:
+        for section in fields["sections"]:
+            beside = Path(folder, section.pop("relative_path")).resolve()
+            path = Path(section["path"])
+            section["path"] = beside if beside.is_file() and beside.name == path.name else path
+            section["matrix"] = np.array(section["matrix"], dtype=float).reshape(3, 3)
+            for score in ("correlation", "overlap"):
+                section[score] = np.nan if section[score] is None else section[score]
+        fields["sections"] = [StackedSection(**section) for section in fields["sections"]]
+        fields["grid"] = np.array(fields["grid"], dtype=float).reshape(3, 3)
+        return Stack(**{**fields, "shape": tuple(fields["shape"])})

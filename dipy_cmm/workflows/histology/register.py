@@ -1,0 +1,62 @@
+"""The dipy_cmm_register_histology command."""
+
+from pathlib import Path
+
+from dipy_cmm.workflows.base import Flow
+
+_CHECK = "histology_in_mri.nii.gz"
+
+
+class RegisterHistologyFlow(Flow):
+    @classmethod
+    def get_short_name(cls) -> str:
+        return "cmm_register_histology"
+
+    def run(
+        self,
+        stack_dir: str,
+        mri_file: str,
+        landmark_files: list[str],
+        mask: str | None = None,
+        out_dir: str = "",
+    ) -> None:
+        """Register a stack to MRI, from landmarks and then by normalised mutual information.
+
+        Parameters
+        ----------
+        stack_dir : string
+            The folder from dipy_cmm_stack.
+        mri_file : string
+            An image in the space of the maps, at best a fine T2-weighted one.
+        landmark_files : variable string
+            One table of pairs, or the MRI's landmarks and then the stack's. Each is a table or
+            3D Slicer's markups (.mrk.json, .fcsv).
+        mask : string, optional
+            The tissue in the MRI image. By default, its bright voxels and what they enclose.
+        out_dir : string, optional
+            Output folder.
+        """
+        from dipy_cmm import histology
+        from dipy_cmm._support.images import load_map, load_mask, save_map
+        from dipy_cmm.histology.registration import REGISTRATION_FILES
+        from dipy_cmm.histology.stack_folder import MASK, VOLUME
+
+        with self.outputs(out_dir, [*REGISTRATION_FILES, _CHECK]) as folder:
+            stack = histology.load_stack(stack_dir)
+            mri, affine = load_map(mri_file)
+            landmarks = histology.read_landmarks(landmark_files, mri_affine=affine, stack=stack)
+            stain = load_map(Path(stack_dir, VOLUME))[0]
+            registration = histology.register_stack(
+                stain,
+                stack.affine,
+                mri,
+                affine,
+                landmarks,
+                histology_mask=load_map(Path(stack_dir, MASK))[0],
+                mri_mask=load_mask(mask, mri.shape, affine) if mask else None,
+            )
+            registration.write(folder)
+            carried = registration.carry(stain, stack.affine, "mri", kind="map")
+            save_map(folder / _CHECK, carried, affine)
+        self.say(f"{registration.note} {registration.summary()}".strip())
+        self.say(f"To check it, lay {Path(out_dir, _CHECK)} over {mri_file}.")

@@ -1,0 +1,63 @@
+"""The dipy_cmm_repeat command."""
+
+from pathlib import Path
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.workflows.base import Flow
+from dipy_cmm.workflows.histology.images import primary_directions
+
+_FILES = ("repeat.csv", "repeat.html", "first_to_second.tfm")
+
+
+class RepeatFlow(Flow):
+    @classmethod
+    def get_short_name(cls) -> str:
+        return "cmm_repeat"
+
+    def run(
+        self,
+        first_dir: str,
+        second_dir: str,
+        images: list[str] | None = None,
+        transform: str = "rigid",
+        out_dir: str = "",
+    ) -> None:
+        """Register two fits of one sample, and report how well each parameter reproduces.
+
+        Parameters
+        ----------
+        first_dir : string
+            A folder from dipy_fit_cmm.
+        second_dir : string
+            Another, from a second scan.
+        images : variable string, optional
+            Two images to register, one in the space of each fit. By default the fits' S0 maps.
+        transform : string, optional
+            Either rigid, or affine for a sample that has shrunk.
+        out_dir : string, optional
+            Output folder.
+        """
+        if images is not None and len(images) != 2:
+            raise InputError("--images takes two files: the first scan's, then the second's.")
+        from dipy_cmm import histology, load_fit
+        from dipy_cmm._support.images import load_map
+        from dipy_cmm._support.text import write_csv
+        from dipy_cmm.histology.repeats import REPEAT_COLUMNS
+        from dipy_cmm.report.histology import write_repeat_page
+
+        with self.outputs(out_dir, _FILES) as folder:
+            fits = load_fit(first_dir), load_fit(second_dir)
+            scans = [load_map(path) for path in images or ()] or [(f.s0, f.affine) for f in fits]
+            matrix = histology.register_repeat(*scans[0], *scans[1], transform=transform)
+            first, second = ({**fit.params, **fit.derived} for fit in fits)
+            for maps, fit in zip((first, second), fits, strict=True):
+                if (primary := primary_directions(fit)) is not None:
+                    maps["directions"] = primary
+            repeats = histology.compare_repeats(
+                first, fits[0].affine, second, fits[1].affine, matrix
+            )
+            histology.save_transform(folder / "first_to_second.tfm", matrix)
+            write_csv(folder / "repeat.csv", REPEAT_COLUMNS, repeats.table())
+            units = {name: each.unit for name, each in fits[0].model.quantities.items()}
+            write_repeat_page(folder / "repeat.html", repeats, units)
+        self.say(f"{repeats.summary()} See {Path(out_dir, 'repeat.html')}")

@@ -1,0 +1,73 @@
+"""The dipy_cmm_stack command."""
+
+from pathlib import Path
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.workflows.base import Flow
+
+
+class StackFlow(Flow):
+    @classmethod
+    def get_short_name(cls) -> str:
+        return "cmm_stack"
+
+    def run(
+        self,
+        section_files: list[str],
+        pixel_size: float | None = None,
+        spacing: float | None = None,
+        level: int | None = None,
+        numbers: str = "names",
+        max_size: int = 1024,
+        n_jobs: int = -1,
+        out_dir: str = "",
+    ) -> None:
+        """Align serial sections and stack them into a volume, stack.nii.gz.
+
+        Parameters
+        ----------
+        section_files : variable string
+            PNG, JPEG or TIFF images, or a folder of them.
+        pixel_size : float, optional
+            Required. In micrometres, at full resolution, whichever level is read.
+        spacing : float, optional
+            Required. In micrometres, between neighbouring sections when none is missing.
+        level : int, optional
+            Of a pyramidal TIFF, where 0 is full resolution. By default the finest with no side
+            over 4096 pixels.
+        numbers : string, optional
+            With names, a number in the file names orders the sections, and gaps in it are missing
+            ones. With order, the files are consecutive. Or a table of file and number.
+        max_size : int, optional
+            Pixels are averaged until the tissue spans no more voxels than this.
+        n_jobs : int, optional
+            Threads; -1 is every core.
+        out_dir : string, optional
+            Output folder.
+        """
+        if pixel_size is None or spacing is None:
+            raise InputError("Give --pixel_size and --spacing, both in micrometres.")
+        from dipy_cmm.histology.stack import stack_sections
+        from dipy_cmm.histology.stack_folder import STACK_FILES, write_stack
+        from dipy_cmm.report.histology import write_stack_page
+
+        with self.outputs(out_dir, [*STACK_FILES, "stack.html"]) as folder:
+            stack = stack_sections(
+                section_files,
+                pixel_size=pixel_size,
+                spacing=spacing,
+                level=level,
+                numbers=numbers,
+                max_size=max_size,
+                n_jobs=n_jobs,
+            )
+            write_stack(stack, folder, Path(out_dir), n_jobs=n_jobs)
+            write_stack_page(folder / "stack.html", stack, folder)
+        for section in stack.sections:
+            if section.note:
+                self.say(f"{section.path.name} ({section.status}): {section.note}")
+        first, reference, last = (stack.sections[i].path.name for i in (0, stack.reference, -1))
+        self.say(
+            f"Aligned {len(stack.sections)} sections, from {first} to {last}, to {reference}. "
+            f"Missing sections: {len(stack.missing)}. See {Path(out_dir, 'stack.html')}"
+        )
