@@ -72,38 +72,44 @@ def filtering():
                 print(f"  SNR {snr} {label:9}", *cells)
 
 
-def deviation(path, heart):
-    """The median angle between the streamlines' steps and the true fibre of the nearest voxel."""
+def deviation(path, *hearts):
+    """The median angle between the streamlines' steps and each heart's nearest true fibre."""
     lines = nib.streamlines.load(path).streamlines
     steps = np.concatenate([np.diff(line, axis=0) for line in lines])
     middles = np.concatenate([line[:-1] for line in lines]) + steps / 2
-    voxels = np.rint(apply_affine(np.linalg.inv(heart.affine), middles)).astype(int)
-    fibres = heart.evecs[(*voxels.clip(0, np.array(heart.mask.shape) - 1).T, slice(None), 0)]
-    fibres = fibres @ (heart.affine[:3, :3] / voxel_sizes(heart.affine)).T
-    cosines = abs(np.vecdot(steps, fibres)) / np.linalg.norm(steps, axis=1)
-    angle = np.degrees(np.nanmedian(np.arccos(cosines.clip(max=1))))
-    length = np.linalg.norm(steps, axis=1).sum() / len(lines)
-    return f"{len(lines):5} streamlines of {length:4.1f} mm, {angle:.1f}° from the fibres"
+    lengths, errors = np.linalg.norm(steps, axis=1), []
+    for heart in hearts:
+        voxels = np.rint(apply_affine(np.linalg.inv(heart.affine), middles)).astype(int)
+        fibres = heart.evecs[..., 0][tuple(voxels.clip(0, np.array(heart.mask.shape) - 1).T)]
+        fibres = fibres @ (heart.affine[:3, :3] / voxel_sizes(heart.affine)).T
+        cosines = (abs(np.vecdot(steps, fibres)) / lengths).clip(max=1)
+        errors.append(f"{np.degrees(np.nanmedian(np.arccos(cosines))):.1f}°")
+    return (
+        f"{len(lines):5} streamlines of {lengths.sum() / len(lines):4.1f} mm: {', '.join(errors)}"
+    )
 
 
 def tracking():
     print("Tilted 30° and stored mirrored and permuted, SNR 50.")
+    print("Angle to the true fibre at each step (on a 4× finer grid), and at the voxel's centre.")
     heart = tilted("SRP")
+    shape, affine = oriented_grid((192, 192, 108), 0.1875 / 4, "RAS", permute=True)
+    truths = ventricle_anatomy(shape, affine=affine, tilt=30), heart
     with tempfile.TemporaryDirectory() as folder:
         fit = get_model(MODEL, heart.gtab).fit(heart.data, mask=heart.mask)
         fit.save(Path(folder, "fit"), heart.affine)
-        seeds = heart.mask & (np.random.default_rng(0).random(heart.mask.shape) < 0.1)
+        seeds = heart.mask & (np.random.default_rng(0).random(heart.mask.shape) < 0.05)
         save_map(Path(folder, "seeds.nii.gz"), seeds, heart.affine)
         for method in ("deterministic", "probabilistic"):
             command(folder, f"dipy_cmm_track fit --method {method} --force")
-            print(f"  dipy_cmm_track {method}", deviation(Path(folder, "tracks.trk"), heart))
+            print(f"  dipy_cmm_track {method}", deviation(Path(folder, "tracks.trk"), *truths))
         for method in ("det", "eudx", "cp", "prob", "ptt"):
             command(
                 folder,
-                "dipy_track fit/peaks.pam5 stopping.nii.gz seeds.nii.gz --step_size 0.09 --minlen 1 "
-                f"--maxlen 19 --tracking_method {method} --out_tractogram t.trk --force",
+                "dipy_track fit/peaks.pam5 stopping.nii.gz seeds.nii.gz --step_size 0.05 "
+                f"--minlen 1 --maxlen 30 --tracking_method {method} --out_tractogram t.trk --force",
             )
-            print(f"  dipy_track {method:17}", deviation(Path(folder, "t.trk"), heart))
+            print(f"  dipy_track {method:17}", deviation(Path(folder, "t.trk"), *truths))
 
 
 def speed():

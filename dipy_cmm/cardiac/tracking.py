@@ -1,10 +1,14 @@
 """Tractography through DIPY, with settings that scale with the voxel and so suit a small heart."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from dipy.data import default_sphere
+from dipy.reconst.shm import order_from_ncoef, sh_to_sf_matrix
 from dipy.tracking import tracker
 from dipy.tracking.stopping_criterion import ThresholdStoppingCriterion
 from dipy.tracking.streamline import Streamlines
@@ -13,17 +17,15 @@ from matplotlib import colormaps
 from nibabel.affines import apply_affine, voxel_sizes
 from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
+from scipy.spatial import KDTree
 
 from dipy_cmm._support.errors import InputError, choose
 from dipy_cmm.cardiac.angles import HELIX_COLORMAP
 from dipy_cmm.cardiac.frames import axial_angle, unit
 from dipy_cmm.cardiac.geometry import Ventricle
 
-MAX_SEEDS = 1_000_000
-_METHODS = {
-    "deterministic": tracker.deterministic_tracking,
-    "probabilistic": tracker.probabilistic_tracking,
-}
+MAX_SEEDS = 200_000
+_MAX_SAMPLED_ODF = 1 << 30  # bytes
 
 
 def stopping_map(params: Mapping[str, ArrayLike], mask: ArrayLike | None = None) -> NDArray:
@@ -48,13 +50,13 @@ def stopping_map(params: Mapping[str, ArrayLike], mask: ArrayLike | None = None)
 
 
 def tracking_settings(affine: ArrayLike) -> dict[str, float]:
-    """Keywords for the functions of ``dipy.tracking.tracker``, whose defaults suit a brain.
+    """The defaults of `track_fibers`, in mm and degrees. DIPY's own suit a brain.
 
-    Steps are half a voxel, and lengths 5 to 100 voxels: for 0.1875 mm voxels, 0.09 mm, and 1 to
-    19 mm, which is about once round a mouse's ventricle. Circular fibres never end by themselves.
+    Steps are a quarter of a voxel, since longer ones drift out of a curved wall. Streamlines of
+    5 to 1000 voxels are kept: for 0.1875 mm voxels, 1 to 188 mm.
     """
     voxel = float(voxel_sizes(np.asarray(affine)).min())
-    return {"step_size": voxel / 2, "min_len": 5 * voxel, "max_len": 100 * voxel, "max_angle": 30.0}
+    return {"step_size": voxel / 4, "min_len": 5 * voxel, "max_len": 1e3 * voxel, "max_angle": 30.0}
 
 
 def track_fibers(
@@ -63,7 +65,7 @@ def track_fibers(
     *,
     method: str = "deterministic",
     threshold: float = 0.25,
-    seeds: int = 5000,
+    seeds: int = 2000,
     seed_mask: ArrayLike | None = None,
     seed: int = 0,
     n_jobs: int = -1,
@@ -96,7 +98,7 @@ def track_fibers(
     Streamlines
         In world coordinates.
     """
-    function = _METHODS[choose("method", method, _METHODS)]
+    method = choose("method", method, ("deterministic", "probabilistic"))
     defaults = tracking_settings(pam.affine)
     settings = defaults | {choose("setting", k, defaults): v for k, v in settings.items()}
     _check_settings(settings, seeds, seed, n_jobs)
@@ -112,20 +114,53 @@ def track_fibers(
         )
     rng = np.random.default_rng(seed)
     voxels = rng.choice(voxels, seeds)
-    points = apply_affine(pam.affine, voxels + rng.uniform(-0.5, 0.5, voxels.shape))
+    # DIPY rounds its limits on length down to whole units, so the unit is one step.
+    step = settings["step_size"]
+    to_steps = np.diag([1 / step] * 3 + [1]) @ pam.affine
+    function = _along_peaks(pam) if method == "deterministic" else _within_odf(pam)
     tracks = function(
-        points,
-        ThresholdStoppingCriterion(stopping, threshold),
-        pam.affine,
+        apply_affine(to_steps, voxels + rng.uniform(-0.5, 0.5, voxels.shape)),
+        ThresholdStoppingCriterion(np.ascontiguousarray(stopping), threshold),
+        to_steps,
         # Given these, DIPY need not search each seed's ODF for its peak.
         seed_directions=np.ascontiguousarray(pam.peak_dirs[(*voxels.T, 0)], dtype=float),
-        sh=pam.shm_coeff,
-        sphere=default_sphere,
+        step_size=1.0,
+        min_len=max(round(settings["min_len"] / step) + 1, 2),
+        max_len=round(settings["max_len"] / step) + 1,
+        max_angle=settings["max_angle"],
         random_seed=seed + 1,  # DIPY takes 0 as unseeded
         nbr_threads=effective_n_jobs(n_jobs),
-        **settings,
     )
-    return Streamlines(tracks)
+    return Streamlines((step * track).astype(np.float32) for track in tracks)
+
+
+def _along_peaks(pam: Any) -> Callable[..., Any]:
+    """EuDX, on a sphere fine enough to hold each fibre within a degree.
+
+    Following the ODF's maximum instead is 30 times slower, and its coarse directions trap
+    streamlines in closed loops around the wall.
+    """
+    sphere = default_sphere.subdivide(n=2)
+    present = pam.peak_values > 0
+    indices = np.full(present.shape, -1, dtype=np.int32)
+    nearest = KDTree(np.r_[sphere.vertices, -sphere.vertices]).query(pam.peak_dirs[present])[1]
+    indices[present] = nearest % len(sphere.vertices)
+    peaks = SimpleNamespace(peak_indices=indices, peak_values=pam.peak_values)
+    return partial(tracker.eudx_tracking, pam=peaks, sphere=sphere)
+
+
+def _within_odf(pam: Any) -> Callable[..., Any]:
+    function = partial(tracker.probabilistic_tracking, sphere=default_sphere)
+    harmonics = pam.shm_coeff
+    if harmonics[..., 0].size * len(default_sphere.vertices) * 8 > _MAX_SAMPLED_ODF:
+        return partial(function, sh=harmonics)
+    # Sampling the ODFs once spares doing so at every step.
+    order = order_from_ncoef(harmonics.shape[-1])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PendingDeprecationWarning)  # of DIPY's own default basis
+        basis = sh_to_sf_matrix(default_sphere, sh_order_max=order, return_inv=False)
+    density = harmonics @ basis
+    return partial(function, sf=density.clip(min=0, out=density))
 
 
 def streamline_helix(streamlines: Sequence[NDArray], ventricle: Ventricle) -> list[NDArray]:

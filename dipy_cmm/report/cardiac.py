@@ -136,7 +136,7 @@ def plot_streamlines(
     ventricle: Ventricle,
     *,
     elevation: float = 35.0,
-    count: int = 500,
+    count: int = 400,
 ) -> None:
     """Draw up to `count` streamlines, coloured by `streamline_helix`, with the base upward.
 
@@ -149,10 +149,10 @@ def plot_streamlines(
     up = np.cos(tip) * axis + np.sin(tip) * np.cross(axis, right)
     view = np.stack([right, up, np.cross(right, up)], axis=1)
     shown = range(0, len(streamlines), -(-len(streamlines) // count))
-    # Every third point is smooth enough, and drawing takes time in proportion.
-    lines = [(streamlines[i][::3] - ventricle.centre) @ view for i in shown]
+    # Every sixth point is smooth enough, and drawing takes time in proportion.
+    lines = [(streamlines[i][::6] - ventricle.centre) @ view for i in shown]
     pieces = np.concatenate([np.stack([line[:-1], line[1:]], axis=1) for line in lines])
-    angles = np.concatenate([helix[i][::3][1:] for i in shown])
+    angles = np.concatenate([helix[i][::6][1:] for i in shown])
     far_first = np.argsort(pieces[:, 0, 2])
     drawn = LineCollection(
         list(pieces[far_first, :, :2]), array=angles[far_first], cmap=HELIX_COLORMAP, linewidths=0.8

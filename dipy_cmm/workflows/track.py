@@ -19,7 +19,7 @@ class TrackFlow(Flow):
         long_axis: list[float] | None = None,
         method: str = "deterministic",
         threshold: float = 0.25,
-        seeds: int = 5000,
+        seeds: int = 2000,
         seed_mask: str | None = None,
         step_size: float | None = None,
         min_len: float | None = None,
@@ -52,11 +52,11 @@ class TrackFlow(Flow):
         seed_mask : string, optional
             A mask that confines them.
         step_size : float, optional
-            In mm. By default half a voxel.
+            In mm. By default a quarter of a voxel.
         min_len : float, optional
             In mm. By default 5 voxels.
         max_len : float, optional
-            In mm. By default 100 voxels.
+            In mm; longer streamlines are dropped. By default 1000 voxels.
         max_angle : float, optional
             The sharpest turn in one step, in degrees. By default 30.
         seed : int, optional
