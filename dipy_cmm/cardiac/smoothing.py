@@ -22,8 +22,8 @@ _CHUNK_VALUES = 1_000_000
 
 def butterworth_filter(
     data: ArrayLike,
+    mask: ArrayLike | None,
     *,
-    mask: ArrayLike | None = None,
     order: int = 4,
     cutoff: float = 1 / 3,
     in_plane: bool = False,
@@ -37,8 +37,9 @@ def butterworth_filter(
     Parameters
     ----------
     data : (X, Y, Z) or (X, Y, Z, N) array_like
-    mask : (X, Y, Z) array_like, optional
-        The tissue, which is then filtered apart from the buffer, so that neither leaks.
+    mask : (X, Y, Z) array_like or None
+        The tissue, as from `tissue_mask`, which is filtered apart from the buffer. None mixes
+        the two as the paper does, and that biases voxels near the tissue's surface.
     order : int
     cutoff : float
         As a share of the Nyquist frequency.

@@ -8,7 +8,8 @@ from skimage.transform import downscale_local_mean
 
 from dipy_cmm._support.errors import InputError
 from dipy_cmm.cardiac import butterworth_filter, dice, downsample, tissue_mask
-from dipy_cmm.simulation import add_rician_noise, tumour_phantom, ventricle_anatomy
+from dipy_cmm.models import get_model
+from dipy_cmm.simulation import add_rician_noise, heart_phantom, tumour_phantom, ventricle_anatomy
 
 
 @pytest.fixture(scope="module")
@@ -64,10 +65,10 @@ def test_a_tumour_keeps_its_stroma():
 def test_filter_gain(cycles, gain, axis):
     wave = np.cos(2 * np.pi * cycles * (np.arange(48) + 0.5))
     image = np.moveaxis(np.broadcast_to(100 + wave, (3, 4, 48)), 2, axis)
-    smooth = np.moveaxis(butterworth_filter(image), axis, 2)
+    smooth = np.moveaxis(butterworth_filter(image, None), axis, 2)
     assert smooth[1, 1, 12:36] - 100 == pytest.approx(gain * wave[12:36], abs=0.01)
     if axis == 2:
-        assert butterworth_filter(image, in_plane=True) == pytest.approx(image, abs=1e-3)
+        assert butterworth_filter(image, None, in_plane=True) == pytest.approx(image, abs=1e-3)
 
 
 def test_filter_leaves_air_as_noise_and_keeps_regions_apart():
@@ -82,10 +83,23 @@ def test_filter_leaves_air_as_noise_and_keeps_regions_apart():
     assert abs(smooth[heart.mask] - 1000).max() < 12
 
 
+def test_a_fit_of_filtered_data_is_closer_to_the_truth():
+    heart = heart_phantom(snr=15)
+    voxels = heart.mask & (np.arange(27) == 18)
+    smooth = butterworth_filter(heart.data, heart.mask)
+    floor = smooth[:4, :4].mean() / np.sqrt(np.pi / 2)
+    raw = get_model("cylinder-pancake", heart.gtab).fit(heart.data[voxels])
+    fit = get_model("cylinder-pancake", heart.gtab, noise_floor=floor).fit(smooth[voxels])
+    for name, bias in ("ic_fraction", 0.02), ("ic_radius", 0.05):
+        before, after = (f.params[name] / heart.truth[name][voxels] - 1 for f in (raw, fit))
+        assert abs(np.median(after)) < bias
+        assert np.mean(after**2) < np.mean(before**2) / 4
+
+
 def test_filter_spreads_neither_nan_nor_zero_fill():
     data = np.full((12, 12, 5, 2), 50.0)
     data[:3], data[6, 6, 2, 0] = 0, np.nan
-    assert butterworth_filter(data) == pytest.approx(data, abs=1e-3, nan_ok=True)
+    assert butterworth_filter(data, None) == pytest.approx(data, abs=1e-3, nan_ok=True)
 
 
 @given(st.integers(1, 4), st.integers(1, 3))
