@@ -51,8 +51,8 @@ class FiberAngles:
     @property
     def maps(self) -> dict[str, NDArray]:
         """The angles that could be measured, by name."""
-        names = ("helix", "transverse", "sheetlet") if self.ventricle.oriented else ("helix",)
-        return {name: getattr(self, name) for name in names}
+        others = {"transverse": self.transverse, "sheetlet": self.sheetlet}
+        return {"helix": self.helix} | {k: v for k, v in others.items() if np.isfinite(v).any()}
 
     @property
     def helix_slope(self) -> float:

@@ -1,6 +1,10 @@
 from .heart import heart_phantom as heart_phantom
+from .histology import HistologyPhantom as HistologyPhantom
+from .histology import histology_phantom as histology_phantom
 from .noise import add_rician_noise as add_rician_noise
 from .phantom import Phantom as Phantom
+from .synchrotron import SynchrotronPhantom as SynchrotronPhantom
+from .synchrotron import synchrotron_phantom as synchrotron_phantom
 from .tumour import tumour_phantom as tumour_phantom
 from .ventricle import VentricleAnatomy as VentricleAnatomy
 from .ventricle import ventricle_anatomy as ventricle_anatomy

@@ -1,6 +1,7 @@
 """The dipy_cmm_angles and dipy_cmm_coupled_angles commands."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,6 +51,8 @@ class AnglesFlow(Flow):
         out_dir : string, optional
             Output folder.
         """
+        import numpy as np
+
         from dipy_cmm import cardiac
         from dipy_cmm._support.images import load_mask, save_map
         from dipy_cmm.cardiac.angles import APEX_UNKNOWN
@@ -59,14 +62,20 @@ class AnglesFlow(Flow):
         names = [f"{name}.nii.gz" for name in _ANGLE_MAPS]
         with self.outputs(out_dir, [*names, "angles.csv", "profiles.csv", "angles.html"]) as folder:
             evecs, affine = load_evecs(evecs_file)
+            axes = _fitted_axes(evecs_file)
+            if 0 not in axes:
+                raise InputError(f"The model in {evecs_file} has no fibre direction.")
             mask = load_mask(mask_file, evecs.shape, affine)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", APEX_UNKNOWN[:30])  # said plainly below
                 angles = cardiac.fiber_angles(evecs, mask, affine, long_axis)
+            if 1 not in axes:
+                self.say("The model has no sheetlet direction, so that angle is left out.")
+                angles = replace(angles, sheetlet=np.full(mask.shape, np.nan))
             ventricle, segments = angles.ventricle, None
             maps = {**angles.maps, "depth": ventricle.depth}
             tabulated = angles.maps
-            if ventricle.oriented:  # real sheetlets lean both ways, so their signs cancel
+            if "sheetlet" in tabulated:  # real sheetlets lean both ways, so their signs cancel
                 tabulated["absolute_sheetlet"] = abs(angles.sheetlet)
             table = cardiac.region_table(tabulated, ventricle.mask, names={1: "wall"})
             table.rows[:] = [("all", *row[1:]) for row in table.rows]
@@ -154,3 +163,13 @@ def load_evecs(path: str | Path) -> tuple["NDArray", "NDArray"]:
     if evecs.shape[3:] != (3, 3):
         raise InputError(f"{file} has shape {evecs.shape}, but frames need (X, Y, Z, 3, 3).")
     return evecs, affine
+
+
+def _fitted_axes(path: str | Path) -> tuple[int, ...]:
+    """The axes that the model behind these frames determines. The others are arbitrary."""
+    folder = Path(path).parent if Path(path).name == "evecs.nii.gz" else Path(path)
+    if not (folder / "fit.json").is_file():
+        return 0, 1, 2
+    from dipy_cmm.models import load_fit
+
+    return load_fit(folder).model.space.structure.axes

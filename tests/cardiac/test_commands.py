@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 from dipy_cmm._support.images import load_map, save_map
 from dipy_cmm.acquisition import read_scheme
 from dipy_cmm.cardiac import dice
+from dipy_cmm.models import get_model
 from dipy_cmm.report.cardiac import plot_bullseye
 from dipy_cmm.report.plots import plot_bland_altman, plot_map
 from dipy_cmm.workflows.cardiac import AnglesFlow, CoupledAnglesFlow
@@ -100,6 +101,13 @@ def test_an_open_wall_replaces_stale_angles_with_the_helix_alone(run, upright, t
     page = (tmp_path / "angles.html").read_text()
     assert "apex is unknown" in page
     assert "may be mirrored" in page
+
+
+def test_a_model_with_one_axis_gives_no_sheetlet_angle(run, scan, phantom, tmp_path):
+    fit = get_model("zeppelin", phantom.gtab).fit(phantom.data, mask=phantom.mask)
+    fit.save("fit", phantom.affine)
+    run(AnglesFlow, "fit", scan / "mask.nii.gz", "--no_report")
+    assert {row["map"] for row in rows(tmp_path / "angles.csv")} == {"helix", "transverse"}
 
 
 def test_coupled_angles(run, tmp_path):
