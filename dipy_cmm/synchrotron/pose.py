@@ -1,0 +1,122 @@
+"""Where an MRI grid lies in a synchrotron volume."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.linalg import polar
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm._support.text import read_table, read_text
+
+FORMAT_VERSION = 1
+_POOR_FIBER_COST = 0.06  # 20°, twice the spread in the paper's real hearts
+
+
+@dataclass(frozen=True)
+class Pose:
+    """The R and t of Eq. 17 of Farzi 2021, with the MRI grid that they place.
+
+    Attributes
+    ----------
+    matrix : (4, 4) ndarray
+        From the MRI's world coordinates to the volume's, in mm.
+    shape, affine
+        The MRI grid.
+    costs : (float, float, float) or None
+        1 − mean |u_i·v_i| of each axis, after registration. Their mean is Eq. 19: 0 is perfect,
+        and unrelated frames give 0.5.
+    """
+
+    matrix: NDArray
+    shape: tuple[int, ...]
+    affine: NDArray
+    costs: tuple[float, ...] | None = None
+
+    @property
+    def mirrored(self) -> bool:
+        """Whether the two images have opposite handedness."""
+        return bool(np.linalg.det(self.matrix) < 0)
+
+    def to_grid(self, affine: NDArray) -> NDArray:
+        """The matrix to MRI indices from those of a synchrotron image with that affine."""
+        return np.linalg.inv(self.matrix @ self.affine) @ affine
+
+    def reorientation(self, affine: NDArray) -> NDArray:
+        """The rotation from the array axes of a synchrotron image to those of the MRI."""
+        return (self.matrix[:3, :3] @ array_axes(self.affine)).T @ array_axes(affine)
+
+    def describe(self) -> str:
+        """How well the images agree in this pose, in words."""
+        if self.costs is None:
+            return "The pose was given, not fitted."
+        fiber, _, normal = np.degrees(np.arccos(1 - np.array(self.costs)))
+        return (
+            f"The registration's cost is {np.mean(self.costs):.3f}, where 0 is perfect and 0.5 is "
+            f"chance. Fibres typically differ by {fiber:.1f}°, and sheetlets by {normal:.1f}°."
+        )
+
+    def warnings(self) -> list[str]:
+        """What a user should know before trusting this pose."""
+        found = []
+        if self.costs is not None and self.costs[0] > _POOR_FIBER_COST:
+            found.append(
+                "The fibres agree poorly, so the pose may be wrong. Check both voxel sizes, both "
+                "masks and the signs of the gradient directions."
+            )
+        if self.mirrored:
+            found.append(
+                "The X-ray volume is a mirror image of the MRI. The maps on the MRI's grid allow "
+                "for that, but helix angles measured in the volume itself have the opposite sign."
+            )
+        return found
+
+    def save(self, path: str | Path) -> None:
+        """Write JSON, which `load_pose` reads."""
+        fields = {name: np.asarray(value).tolist() for name, value in vars(self).items()}
+        text = json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=1)
+        Path(path).write_text(text, encoding="utf-8")
+
+
+def array_axes(affine: ArrayLike) -> NDArray:
+    """The world directions of an image's axes, as the columns of an orthogonal matrix."""
+    linear = np.asarray(affine, dtype=float)[:3, :3]
+    return polar(linear / np.linalg.norm(linear, axis=0))[0]
+
+
+def rigid_matrix(matrix: ArrayLike) -> NDArray:
+    """Check a pose matrix, and undo the rounding of its rotation."""
+    values = np.array(matrix, dtype=float)
+    if values.shape == (3, 4):
+        values = np.vstack([values, [0, 0, 0, 1]])
+    if values.shape != (4, 4) or not np.isfinite(values).all() or (values[3] != [0, 0, 0, 1]).any():
+        raise InputError("A pose is a 4 × 4 matrix whose last row is 0 0 0 1.")
+    if not np.allclose(values[:3, :3] @ values[:3, :3].T, np.eye(3), atol=0.03):
+        raise InputError("A pose must be rigid, but this one scales or shears.")
+    values[:3, :3] = array_axes(values)
+    return values
+
+
+def load_pose(path: str | Path) -> Pose:
+    """Read a pose.json, or the one in a folder."""
+    file = Path(path, "pose.json") if Path(path).is_dir() else Path(path)
+    text = read_text(file)
+    try:
+        saved = json.loads(text)
+        if saved["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"its format, {saved['format_version']}, needs a newer dipy_cmm")
+        affine = np.array(saved["affine"], dtype=float).reshape(4, 4)
+        shape = tuple(np.array(saved["shape"], dtype=int).reshape(3).tolist())
+        costs = None if saved["costs"] is None else tuple(map(float, saved["costs"]))
+        return Pose(rigid_matrix(saved["matrix"]), shape, affine, costs)
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"Cannot read {file} as a pose: {error}") from error
+
+
+def read_pose_matrix(path: str | Path) -> NDArray:
+    """The matrix of a pose.json, or of a text file with four numbers a row."""
+    if Path(path).is_dir() or Path(path).suffix.lower() == ".json":
+        return load_pose(path).matrix
+    return rigid_matrix(read_table(path).numbers())

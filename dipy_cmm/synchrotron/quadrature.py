@@ -1,0 +1,207 @@
+"""Structure tensors from six quadrature filters (Eq. 15 and 16 of Farzi 2021).
+
+Filter k passes the frequencies u with u·n_k > 0, with the gain
+
+    exp(−4 ln²(‖u‖ / f_c) / (B² ln 2)) (u·n_k)² / ‖u‖²,
+
+and the tensor is Σ |q_k| (5/4 n_k n_kᵀ − 1/4 I), where q_k is the filtered image. The paper
+omits the square of the logarithm and the magnitude. The ideal filters are cut to a few voxels,
+so that a tile with a narrow margin gives exactly what the whole volume would.
+
+Eq. 16 is exact for a plane wave. But a fibre is a sum of many, the magnitude of a sum does not
+turn with the image, and the fibre is pulled a degree or two toward the filters' own directions.
+The even parts of the same filters do turn with it: H = Σ Re q_k (5/4 n_k n_kᵀ − 1/4 I) gives each
+wave the matrix û ûᵀ. So the "steered" tensor of a block of voxels, ⟨H²⟩ / √(tr ⟨H²⟩ / 2), equals
+Eq. 16 for a plane wave, has no such bias, and needs half the transforms.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import fft, ndimage
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm._support.parallel import map_chunks
+from dipy_cmm._support.simd import load_build
+from dipy_cmm.synchrotron.volumes import Box, Volume, as_volume, boxes
+
+_kernels = load_build("dipy_cmm.synchrotron.kernels")
+METHODS = ("steered", "magnitude")
+# A symmetric matrix as six numbers, in the order of DIPY and NIfTI: xx, xy, yy, xz, yz, zz.
+LOWER = np.tril_indices(3)
+SQUARE = np.array([[0, 1, 3], [1, 2, 4], [3, 4, 5]])
+_A, _B = 2.0, 1 + 5**0.5
+# Half the vertices of an icosahedron.
+DIRECTIONS = np.array(
+    [[0, _A, _B], [0, -_A, _B], [_A, _B, 0], [-_A, _B, 0], [_B, 0, _A], [_B, 0, -_A]]
+) / np.hypot(_A, _B)
+DUAL_TENSORS = 1.25 * DIRECTIONS[:, :, None] * DIRECTIONS[:, None] - 0.25 * np.eye(3)
+TILE = 112  # voxels: with the margin, a length that transforms quickly
+_LOWEST_FREQUENCY = 0.15  # radians a voxel; the filter is then 77 voxels wide
+
+
+@dataclass(frozen=True)
+class QuadratureFilters:
+    """The six filters. `frequency` is f_c in radians a voxel, and `bandwidth` B in octaves."""
+
+    frequency: float = np.pi / 3
+    bandwidth: float = 2.0
+
+    def __post_init__(self) -> None:
+        if not _LOWEST_FREQUENCY <= self.frequency < np.pi:
+            raise InputError(
+                f"The centre frequency must lie between {_LOWEST_FREQUENCY} and π radians a "
+                "voxel. For coarser structures, bin the volume."
+            )
+        if not 0.5 <= self.bandwidth <= 6:
+            raise InputError("The bandwidth must lie between 0.5 and 6 octaves.")
+
+    @property
+    def radius(self) -> int:
+        """Half the width of a kernel: the paper's 5, or more for a lower or narrower band."""
+        return max(round(5 * np.pi / 3 / self.frequency * max(2 / self.bandwidth, 1)), 3)
+
+    @cached_property
+    def kernels(self) -> NDArray:
+        """The six complex kernels, each centred and with no response to a constant."""
+        radius = self.radius
+        size = fft.next_fast_len(2 * radius + 32)
+        axis = 2 * np.pi * fft.fftfreq(size)
+        u = np.meshgrid(axis, axis, axis, indexing="ij", sparse=True)
+        norm = np.sqrt(u[0] ** 2 + u[1] ** 2 + u[2] ** 2).clip(min=1e-9)
+        radial = np.exp(-4 * np.log(norm / self.frequency) ** 2 / (self.bandwidth**2 * np.log(2)))
+        # The Nyquist frequency has no sign, and would favour one end of each axis.
+        radial *= np.prod(np.meshgrid(*[abs(axis) < np.pi - 1e-9] * 3, indexing="ij"), axis=0)
+        kept = np.ix_(*[np.arange(-radius, radius + 1)] * 3)
+        kernels = []
+        for n in DIRECTIONS:
+            cosine = (u[0] * n[0] + u[1] * n[1] + u[2] * n[2]) / norm
+            kernel = fft.ifftn(radial * cosine.clip(min=0) ** 2)[kept]
+            kernels.append(kernel - kernel.mean())
+        return np.array(kernels)
+
+    def tiles(self, shape: tuple[int, ...], tile: int, multiple: int = 1) -> list[Box]:
+        """Boxes of about equal size, at most `tile` wide, that start on multiples of `multiple`."""
+        if tile < 1:
+            raise InputError("tile must be a positive number of voxels.")
+        counts = -(-np.array(shape) // max(tile // multiple, 1) // multiple)
+        return boxes(shape, (-(-np.array(shape) // counts // multiple) * multiple).tolist())
+
+    def magnitudes(self, volume: Volume, box: Box) -> NDArray:
+        """|q_k| in a box, as (6, ...). NaN marks the voxels that a missing value reaches."""
+        result = np.empty((6, *(part.stop - part.start for part in box)), dtype=np.float32)
+        for response, magnitude in zip(self._responses(volume, box, False), result, strict=True):
+            np.abs(response, out=magnitude)
+        return result
+
+    def block_means(self, volume: Volume, box: Box, block: int, method: str) -> NDArray:
+        """The tensor of each block of a box, as (..., 6) lower triangles."""
+        if method == "magnitude":
+            values = self.magnitudes(volume, box)
+            for axis in (1, 2, 3):  # whole planes first, which are the quickest to add
+                lead = (slice(None),) * axis
+                values = np.asarray(sum(values[*lead, offset::block] for offset in range(block)))
+            return np.moveaxis(values, 0, -1) @ np.float32(DUAL_TENSORS[:, *LOWER] / block**3)
+        sums = np.zeros([(part.stop - part.start) // block for part in box] + [6], np.float32)
+        _kernels.sum_squares(*self._responses(volume, box, True), block, sums)
+        trace = sums[..., np.diag(SQUARE)].sum(axis=-1, keepdims=True)
+        return sums / np.sqrt(trace * (block**3 / 2)).clip(min=1e-30)
+
+    def _responses(self, volume: Volume, box: Box, steered: bool) -> Iterator[NDArray]:
+        radius = self.radius
+        tile = _with_margin(volume, box, radius)
+        inner = tuple(slice(radius, length - radius) for length in tile.shape)
+        missing, spoiled = ~np.isfinite(tile), None
+        if missing.any():
+            tile[missing] = 0
+            spoiled = ndimage.maximum_filter(missing, 2 * radius + 1)[inner]
+        # The filters ignore a constant, and without it float32 keeps more digits.
+        tile -= np.median(tile[::8, ::8, ::8])
+        lengths = tuple(fft.next_fast_len(length, real=True) for length in tile.shape)
+        spectrum = fft.fftn(tile, lengths)
+        for gain in _gains(self, lengths, steered):
+            response = spectrum * gain
+            for axis in range(3):  # cropping after each axis spares the next its margin
+                response = fft.ifft(response, axis=axis, norm="forward", overwrite_x=True)
+                response = response[(slice(None),) * axis + (inner[axis],)]
+            if spoiled is not None:
+                response[spoiled] = complex(np.nan, np.nan)
+            yield response
+
+
+@lru_cache(maxsize=4)
+def _gains(filters: QuadratureFilters, lengths: tuple[int, ...], steered: bool) -> NDArray:
+    """The transforms of the six kernels or, in three complex pairs, of the elements of H."""
+    kernels = filters.kernels
+    if steered:
+        kernels = np.tensordot(DUAL_TENSORS[:, *LOWER].T, kernels.real, axes=1)
+    offsets = np.arange(-filters.radius, filters.radius + 1)
+    x, y, z = (np.exp(-2j * np.pi * np.outer(fft.fftfreq(n), offsets)) for n in lengths)
+    partial = (y @ kernels @ z.T / np.prod(lengths)).reshape(6, len(offsets), -1)
+    # By the kernels' symmetry, the transforms are real.
+    left = np.hstack([x.real, -x.imag]).astype(np.float32)
+    right = np.concatenate([partial.real, partial.imag], axis=1, dtype=np.float32)
+    gains = (left @ right).reshape(6, *lengths)
+    return gains[::2] + 1j * gains[1::2] if steered else gains
+
+
+def _with_margin(volume: Volume, box: Box, margin: int) -> NDArray:
+    """A copy of a box and its surroundings, mirrored at the faces of the volume."""
+    wanted = np.array([(part.start - margin, part.stop + margin) for part in box])
+    present = wanted.clip(0, np.array(volume.shape)[:, None])
+    values = volume.read(tuple(slice(*ends) for ends in present.tolist()))
+    return np.pad(values, abs(wanted - present), mode="symmetric")
+
+
+def structure_tensor(
+    volume: Volume | ArrayLike,
+    *,
+    frequency: float = np.pi / 3,
+    bandwidth: float = 2.0,
+    tile: int = TILE,
+    n_jobs: int = -1,
+) -> NDArray:
+    """The structure tensor of every voxel, by Eq. 16. For large volumes, use `block_tensors`.
+
+    Parameters
+    ----------
+    volume : (X, Y, Z) array_like
+    frequency : float
+        The filters' centre frequency in radians a voxel: 2π over the period of interest.
+    bandwidth : float
+        In octaves.
+    tile : int
+        The side of the boxes that are filtered at a time. It does not change the result.
+    n_jobs : int
+        Threads.
+
+    Returns
+    -------
+    (X, Y, Z, 3, 3) ndarray
+        Float32, along the array axes. A tensor can be indefinite: the fibre is the eigenvector
+        with the smallest signed eigenvalue. Average tensors before taking `tensor_frames`.
+    """
+    source, filters = as_volume(volume), QuadratureFilters(frequency, bandwidth)
+    tensors = np.empty((*source.shape, 9), dtype=np.float32)
+    duals = DUAL_TENSORS.reshape(6, 9).astype(np.float32)
+
+    def fill(box: Box) -> None:
+        np.matmul(np.moveaxis(filters.magnitudes(source, box), 0, -1), duals, out=tensors[box])
+
+    list(map_chunks(fill, filters.tiles(source.shape, tile), n_jobs=n_jobs, progress="Tensors"))
+    return tensors.reshape(*source.shape, 3, 3)
+
+
+def tensor_frames(tensors: ArrayLike) -> NDArray:
+    """The fibre, sheetlet and normal directions of structure tensors, as the columns of a frame.
+
+    The order is that of a diffusion tensor's `evecs`. A tensor that is zero or NaN gives NaN.
+    """
+    values = np.asarray(tensors, dtype=float)
+    present = np.isfinite(values).all(axis=(-2, -1)) & values.any(axis=(-2, -1))
+    frames = np.full(values.shape, np.nan)
+    frames[present] = np.linalg.eigh(values[present])[1]
+    return frames

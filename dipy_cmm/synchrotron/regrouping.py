@@ -1,0 +1,119 @@
+"""Gather the blocks of a synchrotron volume into the voxels of an MRI grid."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+from nibabel.affines import apply_affine, from_matvec
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from dipy_cmm._support.parallel import map_chunks
+from dipy_cmm.synchrotron.blocks import BlockTensors, TensorField
+from dipy_cmm.synchrotron.dispersion import bingham_dispersion
+from dipy_cmm.synchrotron.pose import Pose
+from dipy_cmm.synchrotron.quadrature import LOWER, SQUARE
+from dipy_cmm.synchrotron.tissue import TISSUE, UNSEEN
+from dipy_cmm.synchrotron.volumes import Box, Volume, boxes
+
+_SAMPLES = 6  # along each side of an MRI voxel, for its share of tissue
+_MIN_DIRECTIONS = 8
+_SECTION_PIXELS = 1000
+
+
+def own_pose(blocks: BlockTensors) -> Pose:
+    """The grid of `BlockTensors.average`, for maps that need no MRI image."""
+    return Pose(np.eye(4), *blocks.grid(blocks.mri_voxel_size))
+
+
+def reach(box: Box, to_grid: NDArray, shape: tuple[int, ...]) -> Box:
+    """The box of grid voxels that a box of finer voxels touches. It may be empty."""
+    corners = list(itertools.product(*[(part.start - 0.5, part.stop - 0.5) for part in box]))
+    voxels = np.floor(apply_affine(to_grid, corners) + 0.5).astype(int)
+    low, high = voxels.min(axis=0).clip(0, shape), (voxels.max(axis=0) + 1).clip(0, shape)
+    return tuple(map(slice, low.tolist(), high.tolist()))
+
+
+def voxel_shares(blocks: BlockTensors, pose: Pose) -> tuple[NDArray, NDArray]:
+    """The share of each MRI voxel that was scanned, and the share that is tissue."""
+    to_grid = pose.to_grid(blocks.affine)
+    rows, *others = reach(tuple(slice(0, n) for n in blocks.state.shape), to_grid, pose.shape)
+    height, width = (part.stop - part.start for part in others)
+    scanned, tissue = np.zeros((2, *pose.shape))
+    for row in range(rows.start, rows.stop if height and width else 0):
+        corner = np.array([row, others[0].start, others[1].start]) - 0.5 + 0.5 / _SAMPLES
+        matrix = np.linalg.inv(to_grid) @ from_matvec(np.eye(3) / _SAMPLES, corner)
+        fine = (_SAMPLES, height * _SAMPLES, width * _SAMPLES)
+        states = ndimage.affine_transform(
+            blocks.state, matrix, output_shape=fine, order=0, mode="grid-constant"
+        ).reshape(_SAMPLES, height, _SAMPLES, width, _SAMPLES)
+        scanned[row, *others] = (states != UNSEEN).mean(axis=(0, 2, 4))
+        tissue[row, *others] = (states == TISSUE).mean(axis=(0, 2, 4))
+    return scanned, tissue
+
+
+def registered_tensors(blocks: BlockTensors, pose: Pose, *, n_jobs: int = -1) -> TensorField:
+    """The mean structure tensor of the tissue in each MRI voxel, along the MRI's array axes."""
+    means = _voxel_means(blocks, pose, lambda tensors: tensors, 1, n_jobs)
+    return TensorField(means, voxel_shares(blocks, pose)[1], pose.affine)
+
+
+def fiber_dispersion(blocks: BlockTensors, pose: Pose, *, n_jobs: int = -1) -> dict[str, NDArray]:
+    """The `bingham_dispersion` of the blocks' fibre directions within each MRI voxel."""
+
+    def dyads(tensors: NDArray) -> NDArray:
+        fibers = np.linalg.eigh(tensors[:, SQUARE])[1][..., 0]
+        return fibers[:, LOWER[0]] * fibers[:, LOWER[1]]
+
+    return bingham_dispersion(_voxel_means(blocks, pose, dyads, _MIN_DIRECTIONS, n_jobs))
+
+
+def fullest_slice(scanned: NDArray, tissue: NDArray) -> Box:
+    """The scanned part of the MRI slice, along any axis, that holds the most tissue."""
+    totals = [tissue.sum(axis=others) for others in ((1, 2), (0, 2), (0, 1))]
+    axis = 2 - int(np.argmax([total.max().round(2) for total in totals[::-1]]))
+    voxels = np.argwhere(scanned > 0)
+    voxels = voxels[voxels[:, axis] == totals[axis].round(2).argmax()]
+    return tuple(map(slice, voxels.min(axis=0).tolist(), (voxels.max(axis=0) + 1).tolist()))
+
+
+def cross_section(volume: Volume, blocks: BlockTensors, pose: Pose) -> tuple[NDArray, NDArray]:
+    """The volume's grey levels through `fullest_slice`, and their affine in the MRI's world."""
+    window = fullest_slice(*voxel_shares(blocks, pose))
+    sides = np.array([part.stop - part.start for part in window])
+    detail = min(blocks.mri_voxel_size / blocks.voxel_size, _SECTION_PIXELS / sides.max())
+    factors = np.where(sides > 1, max(round(detail), 1), 1)
+    corner = np.array([part.start for part in window]) - 0.5 + 0.5 / factors
+    to_grid = from_matvec(np.diag(1 / factors), corner)
+    to_volume = np.linalg.inv(pose.to_grid(blocks.volume_affine)) @ to_grid
+    points = apply_affine(to_volume, np.moveaxis(np.indices(sides * factors), 0, -1))
+    return volume.sample(points, np.nan), pose.affine @ to_grid
+
+
+def _voxel_means(
+    blocks: BlockTensors,
+    pose: Pose,
+    quantity: Callable[[NDArray], NDArray],
+    fewest: int,
+    n_jobs: int,
+) -> NDArray:
+    """Average a symmetric matrix of each tissue block, and turn it to the MRI's axes."""
+    to_grid = pose.to_grid(blocks.affine)
+
+    def sums_of(box: Box) -> tuple[NDArray, NDArray]:
+        where = np.argwhere(blocks.state[box] == TISSUE)
+        voxels = np.floor(apply_affine(to_grid, where + [part.start for part in box]) + 0.5)
+        within = ((voxels >= 0) & (voxels < pose.shape)).all(axis=1)
+        flat = np.ravel_multi_index(voxels[within].astype(np.intp).T, pose.shape)
+        touched, which = np.unique(flat, return_inverse=True)
+        values = quantity(np.asarray(blocks.tensors[box], dtype=float)[*where[within].T])
+        columns = [*values.T, np.ones(len(which))]
+        return touched, np.transpose([np.bincount(which, column) for column in columns])
+
+    tiles = [box for box in boxes(blocks.state.shape, (56,) * 3) if TISSUE in blocks.state[box]]
+    sums = np.zeros((np.prod(pose.shape), 7))
+    for touched, values in map_chunks(sums_of, tiles, n_jobs=n_jobs, progress="Regrouping"):
+        sums[touched] += values
+    means = sums[:, :6] / np.where(sums[:, 6:] >= fewest, sums[:, 6:], np.nan)
+    turn = pose.reorientation(blocks.affine)
+    return (turn @ means[:, SQUARE] @ turn.T).reshape(*pose.shape, 3, 3)

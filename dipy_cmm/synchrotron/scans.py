@@ -1,0 +1,294 @@
+"""Read raw projections from HDF5 (Data Exchange, NeXus NXtomo) and TIFF files."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from tqdm import tqdm
+
+from dipy_cmm._support.errors import InputError, import_extra
+from dipy_cmm._support.text import read_table
+from dipy_cmm.synchrotron.tiff import TiffStack, tiff_files
+
+_MICRONS = {"m": 1e6, "mm": 1e3, "um": 1.0, "µm": 1.0, "micron": 1.0, "microns": 1.0, "nm": 1e-3}
+_PROJECTION, _FLAT, _DARK = 0, 1, 2  # NXtomo's image keys
+# How beamlines start the names of reference images that share the projections' folder.
+_FLAT_NAMES, _DARK_NAMES = ("flat", "white", "ref"), ("dark",)
+_MAX_GAP = 60.0  # degrees
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A parallel-beam scan. Make one with `open_scan` or `Scan.from_arrays`.
+
+    Attributes
+    ----------
+    frames : (frame, row, column) array_like
+        Perhaps still on disk, and perhaps with reference images among the projections.
+    projections : (angle,) ndarray
+        The index of each projection in `frames`.
+    angles : (angle,) ndarray
+        In degrees, rising.
+    flat, dark : (row, column) ndarray
+        The means of the reference images.
+    pixel_size : float or None
+        In µm, where the file states it.
+    """
+
+    frames: Any
+    projections: NDArray
+    angles: NDArray
+    flat: NDArray
+    dark: NDArray
+    pixel_size: float | None = None
+
+    @classmethod
+    def from_arrays(
+        cls, projections: Any, flats: Any, darks: Any, angles: ArrayLike, *, used: Any = None
+    ) -> "Scan":
+        """Check a scan's parts. `used` picks the frames that are projections: by default all."""
+        frames = projections if hasattr(projections, "shape") else np.asarray(projections)
+        if len(frames.shape) != 3 or 0 in frames.shape or frames.shape[2] < 4:
+            raise InputError(
+                "Projections must have shape (angle, row, column), with at least 4 columns, "
+                f"not {frames.shape}."
+            )
+        used = np.arange(frames.shape[0]) if used is None else used
+        degrees = _checked_angles(angles, len(used))
+        flat = _mean_image("flat", flats, frames.shape[1:])
+        dark = np.zeros_like(flat) if darks is None else _mean_image("dark", darks, flat.shape)
+        if not (flat > dark).any() or (flat < dark).mean() > 0.5:
+            raise InputError("The flats are no brighter than the darks. Are they swapped?")
+        order = np.argsort(degrees, kind="stable")
+        return cls(frames, used[order], degrees[order], flat, dark)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The numbers of angles, rows and columns."""
+        return len(self.angles), self.frames.shape[1], self.frames.shape[2]
+
+    def read(self, rows: slice) -> NDArray:
+        """The raw projections of some detector rows, as (angle, row, column)."""
+        return np.asarray(self.frames[:, rows])[self.projections]
+
+
+@contextmanager
+def open_scan(
+    source: str | Path,
+    *,
+    flats: str | Path | None = None,
+    darks: str | Path | None = None,
+    angles: ArrayLike | None = None,
+    arc: float | None = None,
+    scratch: str | Path | None = None,
+) -> Iterator[Scan]:
+    """Open a scan for as long as a ``with`` block lasts.
+
+    Parameters
+    ----------
+    source : path
+        An HDF5 file, or TIFF images: a folder, a pattern or a multi-page file.
+    flats, darks : path, optional
+        TIFF images, given likewise. By default those of the HDF5 file, or the files among the
+        projections whose names hold ``flat``, ``white`` or ``ref``, and ``dark``.
+    angles : array_like, optional
+        In degrees, one for each projection. By default those of the HDF5 file.
+    arc : float, optional
+        In place of `angles`: the last of evenly spaced angles that start at 0.
+    scratch : path, optional
+        Where TIFF or compressed projections are unpacked, so that each is decoded only once.
+    """
+    h5py = import_extra("h5py", "imaging")
+    if angles is not None and arc is not None:
+        raise InputError("Give either the angles or the arc, not both.")
+    with ExitStack() as stack:
+        if Path(source).is_file() and h5py.is_hdf5(source):
+            # Without a chunk cache, HDF5 reads only the rows that are asked for.
+            parts = _hdf5_parts(stack.enter_context(h5py.File(source, "r", rdcc_nbytes=0)))
+        else:
+            parts = _tiff_parts(source, [given for given in (flats, darks) if given is not None])
+        for name, given in (("flats", flats), ("darks", darks)):
+            if given is not None:
+                parts[name] = TiffStack(_existing_tiffs(given))
+        frames = parts["projections"]
+        if arc is not None:
+            angles = np.linspace(0, arc, len(parts.get("used", range(frames.shape[0]))))
+        if angles is not None:
+            parts["angles"] = angles
+        if parts["flats"] is None:
+            raise InputError(f"{source} has no flat-field images. Give them with --flats.")
+        if parts["angles"] is None:
+            raise InputError(
+                f"{source} does not state its angles. List them in a file (--angles), or give "
+                "the last one if they rise evenly from 0 (--arc 180)."
+            )
+        pixel_size = parts.pop("pixel_size", None)
+        scan = replace(Scan.from_arrays(**parts), pixel_size=pixel_size)
+        if isinstance(frames, TiffStack) or frames.id.get_create_plist().get_nfilters():
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))
+            file = stack.enter_context(h5py.File(Path(folder, "frames.h5"), "w"))
+            scan = replace(scan, frames=_unpack(frames, file))
+        yield scan
+
+
+def read_angles(path: str | Path) -> NDArray:
+    """The angles of a text file: one row or column, or the column headed angle or theta."""
+    table = read_table(path)
+    column = table.column("angle", "angles", "theta", "rotation_angle")
+    if column is None and min(table.shape) > 1:
+        raise InputError(f"{path} has several columns. Keep the angles only, or head them 'angle'.")
+    return table.numbers(None if column is None else [column]).ravel()
+
+
+def _unpack(frames: Any, file: Any) -> Any:
+    plain = file.create_dataset("frames", frames.shape, frames.dtype)
+    pieces: Iterable[tuple[Any, NDArray]] = (
+        enumerate(frames)
+        if isinstance(frames, TiffStack)
+        else ((chunk, frames[chunk]) for chunk in frames.iter_chunks())
+    )
+    for where, values in tqdm(pieces, "Unpacking", disable=None, delay=1):
+        plain[where] = values
+    return plain
+
+
+def _existing_tiffs(source: str | Path) -> list[Path]:
+    files = tiff_files(source)
+    if not files:
+        fault = "is no HDF5 file and holds no TIFF images"
+        raise InputError(f"{source} {fault if Path(source).exists() else 'does not exist'}.")
+    return files
+
+
+def _tiff_parts(source: str | Path, references: list[str | Path]) -> dict[str, Any]:
+    taken = {file.resolve() for given in references for file in _existing_tiffs(given)}
+    files = [file for file in _existing_tiffs(source) if file.resolve() not in taken]
+
+    def named(words: tuple[str, ...]) -> list[Path]:
+        # A word that all files share is part of the sample's name.
+        matches = [[file for file in files if word in file.name.lower()] for word in words]
+        return sorted({file for match in matches if len(match) < len(files) for file in match})
+
+    darks = named(_DARK_NAMES)
+    flats = sorted(set(named(_FLAT_NAMES)) - set(darks))
+    projections = [file for file in files if file not in {*flats, *darks}]
+    if not projections:
+        raise InputError(f"{source} holds only flats and darks.")
+    return {
+        "projections": TiffStack(projections),
+        "flats": TiffStack(flats) if flats else None,
+        "darks": TiffStack(darks) if darks else None,
+        "angles": None,
+    }
+
+
+def _hdf5_parts(file: Any) -> dict[str, Any]:
+    if file.get("exchange/data") is not None:
+        exchange = file["exchange"]
+        return {
+            "projections": exchange["data"],
+            "flats": exchange.get("data_white"),
+            "darks": exchange.get("data_dark"),
+            "angles": _degrees(exchange.get("theta")),
+        }
+    names: list[str] = []
+    file.visit_links(names.append)
+    groups = [file[name].parent for name in _present(file, names, "image_key")]
+    detectors = [group for group in groups if getattr(group.get("data"), "ndim", 0) == 3]
+    if not groups:
+        raise InputError(
+            f"{file.filename} is neither Data Exchange (it has no /exchange/data) "
+            "nor NXtomo (it has no image_key)."
+        )
+    if not detectors:
+        raise InputError(
+            f"{file.filename} holds no images beside its image_key. If it links to other files, "
+            "they must lie where they did when it was written."
+        )
+    if len({group["data"] for group in detectors}) > 1:
+        listed = ", ".join(group.name for group in detectors)
+        raise InputError(f"{file.filename} holds several scans ({listed}). Give one at a time.")
+    frames = detectors[0]["data"]
+    # ESRF marks alignment images with −1 here, and as projections in image_key.
+    keys = np.ravel(detectors[0].get("image_key_control", detectors[0]["image_key"]))
+    if len(keys) != len(frames):
+        raise InputError(f"{file.filename} has {len(frames)} images but {len(keys)} image keys.")
+    used = np.flatnonzero(keys == _PROJECTION)
+    angles = _nexus_angles(file, names, len(keys))
+
+    def images(key: int) -> Iterable[NDArray] | None:
+        return (frames[i] for i in np.flatnonzero(keys == key)) if key in keys else None
+
+    sizes = [group["x_pixel_size"] for group in detectors if "x_pixel_size" in group]
+    scale = _MICRONS.get(_units(sizes[0])) if sizes else None
+    return {
+        "projections": frames,
+        "used": used,
+        "flats": images(_FLAT),
+        "darks": images(_DARK),
+        "angles": None if angles is None else angles[used],
+        "pixel_size": float(np.ravel(sizes[0])[0]) * scale if scale else None,
+    }
+
+
+def _present(file: Any, names: list[str], ending: str) -> list[str]:
+    """The names with that ending, less the links to files that are missing."""
+    return [name for name in names if name.endswith(ending) and file.get(name) is not None]
+
+
+def _nexus_angles(file: Any, names: list[str], count: int) -> NDArray | None:
+    """NXtomo's rotation_angle or, as at Diamond, the readback of a motor called theta."""
+    for ending in ("rotation_angle", "theta/value", "theta_value", "theta"):
+        for name in _present(file, names, ending):
+            if getattr(file[name], "shape", None) == (count,):
+                return _degrees(file[name])
+    return None
+
+
+def _units(dataset: Any) -> str:
+    units = np.ravel(dataset.attrs.get("units", dataset.attrs.get("unit", "")))[0]
+    return (units.decode(errors="replace") if isinstance(units, bytes) else str(units)).lower()
+
+
+def _degrees(dataset: Any) -> NDArray | None:
+    if dataset is None:
+        return None
+    values = np.asarray(dataset, dtype=float)
+    return np.degrees(values) if _units(dataset).startswith("rad") else values
+
+
+def _checked_angles(angles: ArrayLike, count: int) -> NDArray:
+    degrees = np.array(angles, dtype=float).ravel()
+    if len(degrees) != count or not count:
+        raise InputError(f"There are {count} projections but {len(degrees)} angles.")
+    if not np.isfinite(degrees).all():
+        raise InputError("An angle is not a number.")
+    if np.ptp(degrees) < 7:  # no scan spans so few degrees, so these are radians
+        degrees = np.degrees(degrees)
+    half_turn = np.sort(degrees % 180)
+    gap = np.diff(half_turn, append=half_turn[0] + 180).max()
+    if gap > _MAX_GAP:
+        raise InputError(f"The angles must cover half a turn, but leave a gap of {gap:.0f}°.")
+    return degrees
+
+
+def _mean_image(name: str, images: Any, shape: tuple[int, ...]) -> NDArray:
+    """Average one image at a time, since a hundred of them can fill the memory."""
+    if isinstance(images, list | tuple):
+        images = np.asarray(images)
+    if np.isscalar(images) or len(getattr(images, "shape", shape + shape)) <= 2:
+        images = [np.full(shape, images) if np.ndim(images) == 0 else images]
+    total, count = np.zeros(shape), 0
+    for image in images:
+        if np.shape(image) != shape:
+            raise InputError(f"A {name} has shape {np.shape(image)}, but a projection {shape}.")
+        total += image
+        count += 1
+    if not count:
+        raise InputError(f"There are no {name} images.")
+    return (total / count).astype(np.float32)

@@ -1,0 +1,147 @@
+"""The dipy_cmm_structure_tensor and dipy_cmm_register_tensors commands."""
+
+from contextlib import ExitStack
+
+from dipy_cmm.workflows.base import Flow
+
+
+class StructureTensorFlow(Flow):
+    @classmethod
+    def get_short_name(cls) -> str:
+        return "cmm_structure_tensor"
+
+    def run(
+        self,
+        volume: str,
+        mri_voxel_size: float,
+        voxel_size: float | None = None,
+        mask: str | None = None,
+        frequency: float = 1.0472,
+        bandwidth: float = 2.0,
+        method: str = "steered",
+        block: int | None = None,
+        tile: int = 112,
+        n_jobs: int = -1,
+        out_dir: str = "",
+    ) -> None:
+        """Compute the structure tensors of an X-ray volume, at the voxel size of an MRI image.
+
+        Writes structure_tensors.nii.gz, structure_evecs.nii.gz, structure_tissue.nii.gz, and
+        the finer blocks.zarr that the later steps read.
+
+        Parameters
+        ----------
+        volume : string
+            A Zarr or OME-Zarr folder, a NIfTI file, or TIFF slices.
+        mri_voxel_size : float
+            In µm, such as 187.5.
+        voxel_size : float, optional
+            Of the volume, in µm. By default the one that it states.
+        mask : string, optional
+            The tissue, in any of the same formats. By default it is told from gel by its texture.
+        frequency : float, optional
+            The filters' centre frequency in radians a voxel. By default the paper's pi/3.
+        bandwidth : float, optional
+            In octaves.
+        method : string, optional
+            steered, or magnitude for the paper's Eq. 16, which biases fibres by a degree or two.
+        block : int, optional
+            Voxels along the side of a block. By default a quarter of an MRI voxel, up to 8.
+        tile : int, optional
+            The side of the boxes that are filtered at a time. It does not change the result.
+        n_jobs : int, optional
+            Number of threads; -1 is every core.
+        out_dir : string, optional
+            Output folder.
+        """
+        from dipy_cmm import synchrotron
+        from dipy_cmm.synchrotron.blocks import field_files
+        from dipy_cmm.synchrotron.tissue import TISSUE
+
+        with ExitStack() as stack:
+            names = ["blocks.zarr", *field_files("structure")]
+            folder = stack.enter_context(self.outputs(out_dir, names))
+            blocks = synchrotron.block_tensors(
+                stack.enter_context(synchrotron.open_volume(volume, scratch=folder)),
+                mri_voxel_size,
+                folder / "blocks.zarr",
+                voxel_size=voxel_size,
+                mask=None
+                if mask is None
+                else stack.enter_context(synchrotron.open_volume(mask, scratch=folder)),
+                frequency=frequency,
+                bandwidth=bandwidth,
+                method=method,
+                block=block,
+                tile=tile,
+                n_jobs=n_jobs,
+            )
+            field = blocks.average()
+            field.save(folder, "structure")
+        share = (blocks.state == TISSUE).sum() / (blocks.state > 0).sum()
+        self.say(
+            f"Tissue fills {share:.0%} of the scan. Averaged its tensors into "
+            f"{' × '.join(map(str, field.tissue.shape))} voxels. Saved in {out_dir or '.'}"
+        )
+
+
+class RegisterTensorsFlow(Flow):
+    @classmethod
+    def get_short_name(cls) -> str:
+        return "cmm_register_tensors"
+
+    def run(
+        self,
+        tensors: str,
+        mri: str,
+        mask: str | None = None,
+        start: str | None = None,
+        equal_weights: bool = False,
+        n_jobs: int = -1,
+        out_dir: str = "",
+    ) -> None:
+        """Register structure tensors rigidly to diffusion tensors or the frames of a fit.
+
+        Writes pose.json and, on the MRI's grid, registered_tensors.nii.gz,
+        registered_evecs.nii.gz, registered_tissue.nii.gz and scanned.nii.gz.
+
+        Parameters
+        ----------
+        tensors : string
+            The output folder of dipy_cmm_structure_tensor.
+        mri : string
+            A fit's folder, or an evecs.nii.gz or tensors.nii.gz from dipy_fit_dti.
+        mask : string, optional
+            The MRI voxels to use. By default all that were fitted.
+        start : string, optional
+            A pose.json, or a text file with the 4 × 4 matrix from the MRI's world coordinates to
+            the volume's, in mm. By default every pose is searched.
+        equal_weights : bool, optional
+            Trust sheetlets as much as fibres, as the paper does.
+        n_jobs : int, optional
+            Number of threads; -1 is every core.
+        out_dir : string, optional
+            Output folder.
+        """
+        from dipy_cmm import synchrotron
+        from dipy_cmm._support.images import load_mask, save_map
+        from dipy_cmm.synchrotron.blocks import field_files
+        from dipy_cmm.synchrotron.pose import read_pose_matrix
+
+        names = ["pose.json", "scanned.nii.gz", *field_files("registered")]
+        with self.outputs(out_dir, names) as folder:
+            blocks = synchrotron.load_blocks(tensors)
+            evecs, affine = synchrotron.read_frames(mri)
+            pose = synchrotron.register_tensors(
+                blocks,
+                evecs,
+                affine,
+                mask=None if mask is None else load_mask(mask, evecs.shape, affine),
+                start=None if start is None else read_pose_matrix(start),
+                equal_weights=equal_weights,
+                n_jobs=n_jobs,
+            )
+            pose.save(folder / "pose.json")
+            synchrotron.registered_tensors(blocks, pose, n_jobs=n_jobs).save(folder, "registered")
+            save_map(folder / "scanned.nii.gz", synchrotron.voxel_shares(blocks, pose)[0], affine)
+        self.say(" ".join([pose.describe(), *pose.warnings(), f"Saved in {out_dir or '.'}"]))
