@@ -15,20 +15,12 @@ import numpy as np
 from nibabel.affines import apply_affine
 from numpy.typing import ArrayLike, NDArray
 from scipy import fft
-from scipy.spatial import KDTree
 
 from dipy_cmm._support.errors import InputError
 from dipy_cmm.histology.blocks import block_centres, block_mean, correlate_blocks, shared_motion
-from dipy_cmm.histology.tissue import (
-    blur,
-    convex_hull,
-    enlargement,
-    find_tissue_within,
-    shrink,
-    warp,
-)
+from dipy_cmm.histology.prepared import PreparedSection
+from dipy_cmm.histology.tissue import blur
 
-_WORKING_SIZE = 1536
 # Each level is the side, in pixels, of a square with the tissue's area.
 _THUMBNAIL, _COARSE, _MEDIUM, _FINE = 28, 64, 128, 256
 _SETTLED = 0.03  # a pass that moves no block further, in pixels of its level, is the last
@@ -55,55 +47,6 @@ class SectionMatch:
     matrix: NDArray
     correlation: float
     overlap: float
-
-
-class PreparedSection:
-    """A section reduced to what matching needs, so that both its neighbours can use it.
-
-    All its coordinates are pixels at full resolution, of which one of `image` spans `scale`.
-    """
-
-    def __init__(self, image: ArrayLike, scale: float = 1) -> None:
-        stain, tissue, shrunk = find_tissue_within(image, _WORKING_SIZE)
-        factor = shrunk * scale
-        self.area = int(tissue.sum()) * factor**2
-        self._factor = factor
-        # The logarithm keeps a few dark spots from outweighing pale tissue.
-        self._stain = np.log1p(2 * stain)
-        self._tissue = tissue.astype(np.float32)
-        self._smoothed: dict[tuple[float, bool], tuple[NDArray, NDArray]] = {}
-        if not self.area:
-            return
-        y, x = np.nonzero(tissue)
-        points = apply_affine(enlargement(factor), np.column_stack([x, y]))
-        self.centre = points.mean(axis=0)
-        self.radius = np.quantile(np.hypot(*(points[::7] - self.centre).T), 0.99)
-        self.hull = apply_affine(enlargement(factor), convex_hull(tissue))
-        edge = (x == 0) | (y == 0) | (x == tissue.shape[1] - 1) | (y == tissue.shape[0] - 1)
-        self._cuts = KDTree(points[edge][::4])
-
-    def clear_of_cuts(self, matrix: NDArray, centres: NDArray, pixel: float) -> NDArray:
-        """Weights that fall to 0 for blocks that see tissue end at the edge of the picture."""
-        if not self._cuts.n:
-            return np.ones(len(centres))
-        points = apply_affine(matrix, centres)
-        distances = self._cuts.query(points, distance_upper_bound=16 * pixel)[0] / pixel
-        return np.clip(distances / 8 - 1, 0.01, 1)
-
-    def view(
-        self, matrix: NDArray, shape: tuple[int, ...], pixel: float, *, outline: bool = False
-    ) -> NDArray:
-        """Sample the stain, or the tissue mask, on a grid whose pixels are `pixel` wide."""
-        if (pixel, outline) not in self._smoothed:
-            ratio = pixel / self._factor
-            factor = max(int(ratio / 1.5), 1)
-            image = shrink(self._tissue if outline else self._stain, factor)
-            self._smoothed[pixel, outline] = (
-                blur(image, max(0.8 * ratio / factor, 0.7)),
-                np.linalg.inv(enlargement(factor * self._factor)),
-            )
-        image, from_section = self._smoothed[pixel, outline]
-        return warp(image, from_section @ matrix, shape)
 
 
 def align_sections(fixed: ArrayLike, moving: ArrayLike) -> NDArray:
@@ -153,6 +96,8 @@ class _Pair:
     """Two sections. A pose is a 3×3 matrix from pixels of the fixed one to the moving one's."""
 
     def __init__(self, fixed: PreparedSection, moving: PreparedSection) -> None:
+        if fixed.fills_picture or moving.fills_picture:
+            fixed, moving = fixed.without_outline(), moving.without_outline()
         self.fixed, self.moving = fixed, moving
         # Scattered fragments cover little area, but must not make the grids huge.
         self.size = max(max(np.sqrt(each.area), 0.7 * each.radius) for each in (fixed, moving))

@@ -65,7 +65,8 @@ def correlate_blocks(fixed: NDArray, moving: NDArray, reach: int) -> NDArray:
         blocks = _window(x // _STEP, y // _STEP, mean.shape)
         product = block_mean(fixed * moving[_window(x, y, fixed.shape)])
         np.multiply(product - mean * moving_mean[blocks], moving_scale[blocks], out=correlation)
-    return (correlations * scale).reshape(len(corners), -1).clip(-1, 1)
+    correlations *= scale
+    return correlations.clip(-1, 1, out=correlations).reshape(len(corners), -1)
 
 
 def _window(x: int, y: int, shape: tuple[int, ...]) -> tuple[slice, slice]:
@@ -79,7 +80,9 @@ def shared_motion(correlations: NDArray, reach: int, centres: NDArray, weights: 
     prior = np.exp(-2.4 * (x * x + y * y) / reach**2) - np.exp(-2.4 * (1 + 0.5 / reach) ** 2)
     prior /= prior.sum()
     powers = (prior * [np.ones_like(x), x, y, x * x, x * y, y * y]).astype(np.float32)
-    votes, *moments = powers @ np.exp(_SHARPNESS * (correlations - _CHANCE))
+    likelihoods = correlations - _CHANCE
+    likelihoods *= _SHARPNESS
+    votes, *moments = powers @ np.exp(likelihoods, out=likelihoods)
     mx, my, xx, xy, yy = moments / votes
     weights = weights * votes / (1 + votes)
     # A block resists motion as far as its votes are narrower than the prior.

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from dipy_cmm._support.errors import InputError
 from dipy_cmm._support.parallel import map_chunks, slices
-from dipy_cmm.histology.alignment import PreparedSection, SectionMatch, match_both_faces
+from dipy_cmm.histology.alignment import SectionMatch, match_both_faces
+from dipy_cmm.histology.prepared import PreparedSection
 
 _RUN = 8  # sections that one thread matches in a row, holding two at a time
 _LONGEST_DAMAGE = 3  # sections in a row that the chain can go around

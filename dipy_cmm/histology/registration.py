@@ -73,7 +73,7 @@ class Registration:
         return (
             f"The RMS error of {len(after)} landmarks is {root_mean_square(after):.3f} mm "
             f"({root_mean_square(before):.3f} mm when fitted to them alone). The largest is "
-            f"{after.max():.3f} mm, at landmark {self.landmarks.labels[after.argmax()]}. "
+            f"{after.max():.3f} mm, at landmark {self.landmarks.labels[int(after.argmax())]}. "
             f"Lengths in the histology are {scales} times those in the MRI."
         )
 

@@ -7,6 +7,7 @@ import numpy as np
 from nibabel.affines import apply_affine, from_matvec
 from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
+from scipy.optimize import minimize
 from scipy.spatial.transform import Rotation
 
 from dipy_cmm._support.errors import InputError, choose
@@ -25,8 +26,8 @@ REPEAT_COLUMNS = (
     "within_cv_percent",
     "concordance",
 )
-_ROTATIONS, _PROBES = 3000, 600
-_TURN_MARGIN = 0.02  # of correlation: a symmetric sample fits as well when turned over
+_ROTATIONS, _PROBES, _CANDIDATES = 3000, 600, 5
+_SAMPLES = 30_000  # voxels that the mutual information is estimated from
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ def register_repeat(
     Parameters
     ----------
     first, second : array (X, Y, Z)
-        Of one contrast, such as two fits' `s0`. NaN counts as background.
+        Of one contrast, such as T2-weighted images. NaN counts as background.
     first_affine, second_affine : array (4, 4)
     transform : {"rigid", "affine"}
 
@@ -151,16 +152,7 @@ def register_repeat(
     """
     transform = choose("transform", transform, ("rigid", "affine"))
     static, moving = _Scan("first", first, first_affine), _Scan("second", second, second_affine)
-    rng = np.random.default_rng(0)
-    probes = static.probes(rng, 8 * _PROBES)
-
-    turns = Rotation.random(_ROTATIONS, rng).as_matrix()
-    best = turns[_correlations(static, moving, probes[:_PROBES], turns, np.zeros(3)).argmax()]
-    # A sample is most often put back as it was.
-    starts = [np.eye(3)] + [best] * int(np.trace(best) < 1 + 2 * np.cos(np.radians(20)))
-    results = [_refine(static, moving, from_matvec(start), "rigid") for start in starts]
-    scores = [_correlations(static, moving, probes, m[None, :3, :3], m[:3, 3])[0] for m in results]
-    matrix = results[-1] if scores[-1] > scores[0] + _TURN_MARGIN else results[0]
+    matrix = _refine(static, moving, _rough_pose(static, moving), "rigid")
     if transform == "affine":
         matrix = _refine(static, moving, matrix, transform)
     return from_matvec(np.eye(3), moving.centre) @ matrix @ from_matvec(np.eye(3), -static.centre)
@@ -188,9 +180,48 @@ class _Scan:
     def probes(self, rng: np.random.Generator, count: int) -> NDArray:
         return apply_affine(self.affine, rng.choice(np.argwhere(self._smooth > 0.02), count))
 
+    def axes(self) -> NDArray:
+        """The principal axes as the columns of a rotation, the shortest first."""
+        points = apply_affine(self.affine, np.argwhere(self.values))
+        axes = np.linalg.eigh(np.cov(points.T, aweights=self.values[self.values > 0]))[1]
+        return axes * np.linalg.det(axes)
+
     def sample(self, points: NDArray) -> NDArray:
         voxels = apply_affine(np.linalg.inv(self.affine), points)
         return ndimage.map_coordinates(self._smooth, np.moveaxis(voxels, -1, 0), order=1)
+
+
+def _rough_pose(static: _Scan, moving: _Scan) -> NDArray:
+    """Search all rotations, since mutual information finds only a nearby optimum."""
+    rng = np.random.default_rng(0)
+    probes = static.probes(rng, 4 * _PROBES)
+    # Random rotations seldom lay one thin slab in another, so spins about its normal are added.
+    spins = Rotation.from_euler("x", np.arange(0, 360, 5)[:, None], degrees=True).as_matrix()
+    spins = np.concatenate([spins, spins * [-1, -1, 1]])
+    turns = np.concatenate(
+        [moving.axes() @ spins @ static.axes().T, Rotation.random(_ROTATIONS, rng).as_matrix()]
+    )
+    scores = _correlations(static, moving, probes[:_PROBES], turns, np.zeros(3))
+    starts = [np.eye(3)]
+    for _ in range(_CANDIDATES):
+        starts.append(turns[scores.argmax()])
+        scores[(turns * starts[-1]).sum(axis=(1, 2)) > 1 + 2 * np.cos(np.radians(20))] = -1
+
+    radius = np.linalg.norm(probes, axis=1).mean()
+
+    def pose(start: NDArray, step: NDArray) -> NDArray:
+        return from_matvec(start @ Rotation.from_rotvec(step[:3]).as_matrix(), radius * step[3:])
+
+    def misfit(step: NDArray, start: NDArray) -> float:
+        matrix = pose(start, step)
+        return 1 - _correlations(static, moving, probes, matrix[None, :3, :3], matrix[:3, 3])[0]
+
+    options = {"maxiter": 20, "eps": 1e-3}
+    fits = [minimize(misfit, np.zeros(6), (s,), "L-BFGS-B", options=options) for s in starts]
+    misfits = np.array([fit.fun for fit in fits])
+    # A symmetric sample fits as well when turned over, and is most often put back as it was.
+    best = 0 if misfits[0] < 1.3 * misfits.min() + 1e-4 else int(misfits.argmin())
+    return pose(starts[best], fits[best].x)
 
 
 def _correlations(
@@ -205,8 +236,11 @@ def _refine(static: _Scan, moving: _Scan, start: NDArray, transform: str) -> NDA
     from dipy.align.imaffine import AffineRegistration, MutualInformationMetric
     from dipy.align.transforms import AffineTransform3D, RigidTransform3D
 
+    share = _SAMPLES / static.values.size
     registration = AffineRegistration(
-        metric=MutualInformationMetric(nbins=32),
+        metric=MutualInformationMetric(
+            nbins=32, sampling_proportion=share if share < 0.5 else None
+        ),
         level_iters=[100, 50],
         sigmas=[1.5, 0.7],
         factors=[2, 1],

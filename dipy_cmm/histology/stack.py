@@ -8,7 +8,6 @@ from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 
 from dipy_cmm._support.errors import InputError
-from dipy_cmm.histology.alignment import PreparedSection
 from dipy_cmm.histology.chain import Chain, Placement
 from dipy_cmm.histology.files import (
     Paths,
@@ -17,11 +16,13 @@ from dipy_cmm.histology.files import (
     number_sections,
     read_section,
 )
+from dipy_cmm.histology.prepared import PreparedSection
 from dipy_cmm.histology.tissue import (
     enlargement,
     fill_holes,
-    find_tissue_within,
+    find_tissue,
     shrink,
+    small_grey,
     warp,
 )
 
@@ -89,7 +90,8 @@ class Stack:
     def draw(self, section: StackedSection) -> tuple[NDArray, NDArray, NDArray]:
         """Read a section, and return its plane's colours, stain and mask, as (y, x) bytes."""
         image, scale = read_section(section.path, self.level)
-        stain, tissue, factor = find_tissue_within(image, 2 * max(self.shape[:2]) + 1024)
+        values, factor = small_grey(image, 2 * max(self.shape[:2]) + 1024)
+        stain, tissue = find_tissue(values)
         picture = _as_rgb(image)
         slide = np.median(picture[[0, -1]], axis=(0, 1)).tolist()
 

@@ -16,7 +16,7 @@ def shrink(image: NDArray, factor: int) -> NDArray:
     """Average squares of `factor` pixels, dropping an incomplete last row and column."""
     if factor == 1:
         return image
-    rows, columns = (max(length // factor, 1) for length in image.shape[:2])
+    rows, columns = image.shape[0] // factor or 1, image.shape[1] // factor or 1
     whole = image[: rows * factor, : columns * factor]
     return cv2.resize(whole, (columns, rows), interpolation=cv2.INTER_AREA)
 
@@ -81,7 +81,7 @@ def find_tissue(image: ArrayLike) -> tuple[NDArray[np.float32], NDArray[np.bool_
         Empty for a blank slide.
     """
     values = grey(image)
-    scanned = _scanned_area(values)
+    scanned = _away_from(_joined_to_edge(values == 0))  # scanners and rotation pad with black
     if not scanned.any():
         scanned[:] = True
     rim = scanned & ~erode(scanned, 2)
@@ -106,11 +106,17 @@ def find_tissue(image: ArrayLike) -> tuple[NDArray[np.float32], NDArray[np.bool_
     return stain, tissue
 
 
-def find_tissue_within(image: ArrayLike, longest: int) -> tuple[NDArray, NDArray, int]:
-    """`find_tissue` on a copy of at most `longest` pixels a side, and the factor it shrank by."""
+def small_grey(image: ArrayLike, longest: int) -> tuple[NDArray[np.float32], int]:
+    """A grey copy of at most `longest` pixels a side, and the factor that it shrank by."""
     values = grey(image)
-    factor = shrink_factor(values.shape, longest)
-    return *find_tissue(shrink(values, factor)), factor
+    factor = min(shrink_factor(values.shape, longest), min(values.shape) // 16)
+    return shrink(values, factor), factor
+
+
+def unpadded(values: NDArray) -> NDArray[np.bool_]:
+    """Leave out any perfectly even surround, whatever its shade."""
+    even = cv2.morphologyEx(values, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) == 0
+    return _away_from(_joined_to_edge(even))
 
 
 def convex_hull(mask: NDArray[np.bool_]) -> NDArray:
@@ -136,10 +142,8 @@ def _joined_to_edge(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
     return framed[1:-1, 1:-1] == 2
 
 
-def _scanned_area(values: NDArray) -> NDArray[np.bool_]:
-    """Leave out the black that scanners and rotation put around a slide."""
-    padding = _joined_to_edge(values == 0)
-    # Interpolation and compression darken the pixels next to it.
+def _away_from(padding: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Interpolation and compression mix padding into the pixels next to it."""
     return cv2.dilate(padding.astype(np.uint8), np.ones((7, 7), np.uint8)) == 0
 
 

@@ -282,6 +282,7 @@ def write_repeat_page(
         axes[2].set_axis_off()
         figure.colorbar(shown, axes[2].inset_axes((0, 0.1, 0.08, 0.8)), format="%.4g")
         plot_bland_altman(axes[3], second, first, names=("second", "first"), unit=unit)
+        axes[3].locator_params(nbins=4)
         return Picture(figure, f"{name}: slice {plane} of the first scan, and all paired voxels.")
 
     sections = [

@@ -38,3 +38,12 @@ def primary_directions(fit: "CompartmentFit") -> "NDArray | None":
 
     determined = np.isfinite(fit.cone[..., :1])
     return np.where(determined, fit.evecs[..., 0], np.nan) if determined.any() else None
+
+
+def mean_signal(fit: "CompartmentFit") -> "NDArray":
+    """The predicted signal, averaged over the measurements. It has more contrast than S0."""
+    import numpy as np
+
+    if len(fit.shape) != 3:
+        raise InputError(f"A fit of shape {fit.shape} is no volume, and cannot be registered.")
+    return np.stack([fit[:, :, k].predict().mean(axis=-1) for k in range(fit.shape[2])], axis=-1)

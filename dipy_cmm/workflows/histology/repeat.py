@@ -4,7 +4,7 @@ from pathlib import Path
 
 from dipy_cmm._support.errors import InputError
 from dipy_cmm.workflows.base import Flow
-from dipy_cmm.workflows.histology.images import primary_directions
+from dipy_cmm.workflows.histology.images import mean_signal, primary_directions
 
 _FILES = ("repeat.csv", "repeat.html", "first_to_second.tfm")
 
@@ -31,7 +31,8 @@ class RepeatFlow(Flow):
         second_dir : string
             Another, from a second scan.
         images : variable string, optional
-            Two images to register, one in the space of each fit. By default the fits' S0 maps.
+            Two images to register, one in the space of each fit. By default each fit's mean
+            signal.
         transform : string, optional
             Either rigid, or affine for a sample that has shrunk.
         out_dir : string, optional
@@ -39,6 +40,8 @@ class RepeatFlow(Flow):
         """
         if images is not None and len(images) != 2:
             raise InputError("--images takes two files: the first scan's, then the second's.")
+        import numpy as np
+
         from dipy_cmm import histology, load_fit
         from dipy_cmm._support.images import load_map
         from dipy_cmm._support.text import write_csv
@@ -47,15 +50,16 @@ class RepeatFlow(Flow):
 
         with self.outputs(out_dir, _FILES) as folder:
             fits = load_fit(first_dir), load_fit(second_dir)
-            scans = [load_map(path) for path in images or ()] or [(f.s0, f.affine) for f in fits]
+            affines = [np.asarray(fit.affine) for fit in fits]
+            scans = [load_map(path) for path in images or ()] or [
+                (mean_signal(fit), affine) for fit, affine in zip(fits, affines, strict=True)
+            ]
             matrix = histology.register_repeat(*scans[0], *scans[1], transform=transform)
             first, second = ({**fit.params, **fit.derived} for fit in fits)
             for maps, fit in zip((first, second), fits, strict=True):
                 if (primary := primary_directions(fit)) is not None:
                     maps["directions"] = primary
-            repeats = histology.compare_repeats(
-                first, fits[0].affine, second, fits[1].affine, matrix
-            )
+            repeats = histology.compare_repeats(first, affines[0], second, affines[1], matrix)
             histology.save_transform(folder / "first_to_second.tfm", matrix)
             write_csv(folder / "repeat.csv", REPEAT_COLUMNS, repeats.table())
             units = {name: each.unit for name, each in fits[0].model.quantities.items()}

@@ -1,0 +1,164 @@
+"""Accuracy, speed and memory of the histology tools, for doc/histology.md.
+
+Run ``python benchmarks/histology.py [pair|series|phantom|speed]...``; by default, all four.
+The first two need the reference data folder beside the project.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+from nibabel.affines import apply_affine
+from PIL import Image
+from skimage.transform import EuclideanTransform
+
+from dipy_cmm import histology
+from dipy_cmm._support.images import load_map
+from dipy_cmm.simulation import histology_phantom
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def command(folder, line):
+    """Run an installed command, and describe its time and peak memory."""
+    name, *arguments = line.split()
+    # A small go-between, since a child's peak memory starts from its parent's.
+    measure = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)"
+    )
+    start, before = time.perf_counter(), sum(os.times()[2:4])
+    program = Path(sys.executable).with_name(name)
+    peak = subprocess.check_output([sys.executable, "-c", measure, program, *arguments], cwd=folder)
+    wall, cpu = time.perf_counter() - start, sum(os.times()[2:4]) - before
+    return f"{name}: {wall:.1f} s ({cpu:.1f} s of CPU), {int(peak)} MiB"
+
+
+def moved(image, degrees, shift, margin):
+    """The image turned and shifted on a canvas wider by `margin`, and where its pixels go."""
+    rows, columns = image.shape[:2]
+    matrix = np.eye(3)
+    matrix[:2] = cv2.getRotationMatrix2D((columns / 2, rows / 2), degrees, 1)
+    matrix[:2, 2] += np.add(shift, margin)
+    size = columns + 2 * margin, rows + 2 * margin
+    return cv2.warpAffine(image, matrix[:2], size, borderValue=image[3, 3].tolist()), matrix
+
+
+def pair():
+    stems = [
+        DATA / "histology_pairs_landmarks" / f"Rat-Kidney_{s}" for s in ("HE", "PanCytokeratin")
+    ]
+    fixed, moving = (histology.read_section(f"{stem}.jpg")[0] for stem in stems)
+    here, there = (np.loadtxt(f"{stem}.csv", delimiter=",", skiprows=1)[:69, 1:] for stem in stems)
+    best = np.median(EuclideanTransform.from_estimate(here, there).residuals(here, there))
+    print(f"Kidney: the best rigid fit leaves a median of {best:.1f} pixels")
+    for degrees in (0, 90, 170):
+        turned, motion = moved(moving, degrees, (0, 0), 250 * bool(degrees))
+        start = time.process_time()
+        matrix = histology.align_sections(fixed, turned)
+        seconds = time.process_time() - start
+        misses = apply_affine(matrix, here) - apply_affine(motion, there)
+        error = np.median(np.linalg.norm(misses, axis=1))
+        print(
+            f"  turned {degrees}°: {error:.1f} pixels, {error / best:.2f} times, {seconds:.2f} s of CPU"
+        )
+
+
+def series():
+    settings = {"pixel_size": 13, "spacing": 250}
+    plain = histology.stack_sections(DATA / "serial_histology_mouse_brain", **settings)
+    images = [histology.read_section(section.path)[0] for section in plain.sections]
+    points = np.argwhere(histology.find_tissue(images[plain.reference])[1])[::50, ::-1]
+    print("Brain: each section moved by up to 30° and 10% of its width; change over the tissue")
+    for margin, label in ((300, "whole"), (0, "cut off by the picture's edge")):
+        changes, flagged = [], 0
+        for seed in range(3):
+            rng, motions = np.random.default_rng(seed), []
+            with tempfile.TemporaryDirectory() as folder:
+                for index, image in enumerate(images):
+                    turned, motion = moved(
+                        image, rng.uniform(-30, 30), rng.uniform(-102, 102, 2), margin
+                    )
+                    Image.fromarray(turned).save(f"{folder}/{index}.png", compress_level=1)
+                    motions.append(motion)
+                stack = histology.stack_sections(folder, **settings)
+            back = [
+                np.linalg.solve(m, s.matrix) for m, s in zip(motions, stack.sections, strict=True)
+            ]
+            flagged += sum(section.status != "ok" for section in stack.sections)
+            for matrix, section in zip(back, plain.sections, strict=True):
+                change = matrix @ np.linalg.inv(back[plain.reference]) - section.matrix
+                changes.append(np.linalg.norm(apply_affine(change, points), axis=1))
+        print(
+            f"  {label}: mean {np.mean(changes):.2f}, largest {np.max(changes):.2f} pixels, {flagged} flagged"
+        )
+
+
+def run_all(block, folder):
+    block.save(folder)
+    return [
+        command(folder, line)
+        for line in (
+            f"dipy_cmm_stack sections --pixel_size {block.pixel_size} --spacing {block.spacing} --out_dir stack",
+            "dipy_cmm_register_histology stack t2.nii.gz landmarks.csv --out_dir registration",
+            "dipy_cmm_carry registration maps --to histology --out_dir carried",
+            "dipy_cmm_show_histology stack registration maps --out_dir report",
+        )
+    ]
+
+
+def phantom():
+    print("Phantom: voxels of 0.25 × 0.25 × 0.5 mm, 10 landmarks with 0.3 mm of noise on each axis")
+    for seed in range(5):
+        block = histology_phantom(seed=seed)
+        with tempfile.TemporaryDirectory() as folder:
+            run_all(block, folder)
+            stack = histology.load_stack(f"{folder}/stack")
+            registration = histology.load_registration(f"{folder}/registration")
+            carried = load_map(f"{folder}/carried/evecs_in_histology.nii.gz")[0][..., 0]
+            stroma = Path(folder, "report", "stroma.csv").read_text().splitlines()[-1].split(",")[4]
+        starts, ends, angles = [], [], []
+        for index, section in enumerate(stack.sections):
+            voxels = np.argwhere(np.isfinite(carried[:, :, index, 0]))[::11]
+            pixels = apply_affine(section.matrix @ stack.grid, voxels)
+            for errors, matrix in ((starts, registration.start), (ends, registration.matrix)):
+                found = apply_affine(np.linalg.inv(matrix), stack.to_world(section, pixels))
+                errors.extend(np.linalg.norm(found - block.to_mri(index, pixels), axis=1))
+            to_block = (block.mountings[index] @ section.matrix)[:2, :2] * 1000 / block.pixel_size
+            directions = carried[*voxels.T, index, :2] @ to_block.T
+            truth = block.fibres(block.to_block(index, pixels))[:, :2]
+            angles.extend(np.degrees(np.arccos(abs((directions * truth).sum(axis=1)).clip(max=1))))
+        print(
+            f"  seed {seed}: target error {np.mean(ends):.3f} mm (95% {np.quantile(ends, 0.95):.3f}, "
+            f"landmarks alone {np.mean(starts):.2f}); directions {np.median(angles):.1f}° "
+            f"(95% {np.quantile(angles, 0.95):.1f}°); stroma {stroma}°"
+        )
+
+
+def speed():
+    for size in (1000, 4000):
+        fixed, moving = (
+            cv2.resize(histology_phantom(size=1000).section(index), (size, size))
+            for index in (9, 10)
+        )
+        start = time.process_time()
+        histology.align_sections(fixed, moving)
+        print(f"A pair of {size}-pixel sections: {time.process_time() - start:.2f} s of CPU")
+    for count in (20, 80):
+        with tempfile.TemporaryDirectory() as folder:
+            lines = run_all(histology_phantom(sections=count, size=1000), folder)
+        print(f"{count} sections of 1000 pixels", *lines, sep="\n  ")
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ["pair", "series", "phantom", "speed"]:
+        if part in ("pair", "series") and not DATA.is_dir():
+            print(f"Skipped {part}: the reference data folder is absent.")
+        else:
+            {"pair": pair, "series": series, "phantom": phantom, "speed": speed}[part]()

@@ -1,0 +1,92 @@
+"""A section reduced to what matching needs, so that both its neighbours can use it."""
+
+from copy import copy
+from typing import Self
+
+import numpy as np
+from nibabel.affines import apply_affine
+from numpy.typing import ArrayLike, NDArray
+from scipy.spatial import KDTree
+
+from dipy_cmm.histology.tissue import (
+    blur,
+    convex_hull,
+    enlargement,
+    find_tissue,
+    shrink,
+    small_grey,
+    unpadded,
+    warp,
+)
+
+_WORKING_SIZE = 1536
+
+
+class PreparedSection:
+    """All coordinates are pixels at full resolution, of which one of `image` spans `scale`.
+
+    Attributes
+    ----------
+    area : float
+        Of the tissue. If it is 0, the section is blank and has no other attribute.
+    centre, radius, hull
+        The tissue's centroid, its reach from there, and its convex outline.
+    fills_picture : bool
+        Whether tissue runs along much of the picture's edge, as in a microscope's field of view.
+    """
+
+    def __init__(self, image: ArrayLike, scale: float = 1) -> None:
+        self._grey, shrunk = small_grey(image, _WORKING_SIZE)
+        self._factor = shrunk * scale
+        stain, tissue = find_tissue(self._grey)
+        # The logarithm keeps a few dark spots from outweighing pale tissue.
+        self._take(np.log1p(2 * stain), tissue)
+
+    def _take(self, stain: NDArray, tissue: NDArray[np.bool_]) -> None:
+        self.area = np.count_nonzero(tissue) * self._factor**2
+        if not self.area:
+            return
+        self._stain, self._tissue = stain, tissue.astype(np.float32)
+        self._smoothed: dict[tuple[float, bool], tuple[NDArray, NDArray]] = {}
+        to_section = enlargement(self._factor)
+        y, x = np.nonzero(tissue)
+        self.centre = apply_affine(to_section, [x.mean(), y.mean()])
+        distances = np.hypot(x[::7] - x.mean(), y[::7] - y.mean())
+        self.radius = self._factor * np.quantile(distances, 0.99)
+        self.hull = apply_affine(to_section, convex_hull(tissue))
+        edge = (x == 0) | (y == 0) | (x == tissue.shape[1] - 1) | (y == tissue.shape[0] - 1)
+        self._cuts = KDTree(apply_affine(to_section, np.column_stack([x[edge], y[edge]])[::4]))
+        self.fills_picture = np.count_nonzero(edge) > 0.4 * 2 * sum(tissue.shape)
+
+    def without_outline(self) -> Self:
+        """A copy to be matched by its texture alone, since its outline is only the picture's."""
+        shown = unpadded(self._grey)
+        values = self._grey[shown]
+        if not values.size or not np.ptp(values):
+            return self
+        section = copy(self)
+        section._take((self._grey - values.mean()) * (0.3 / values.std()) * shown, shown)
+        return section
+
+    def clear_of_cuts(self, matrix: NDArray, centres: NDArray, pixel: float) -> NDArray:
+        """Weights that fall to 0 for blocks that see tissue end at the edge of the picture."""
+        if not self._cuts.n:
+            return np.ones(len(centres))
+        points = apply_affine(matrix, centres)
+        distances = self._cuts.query(points, distance_upper_bound=16 * pixel)[0] / pixel
+        return np.clip(distances / 8 - 1, 0.01, 1)
+
+    def view(
+        self, matrix: NDArray, shape: tuple[int, ...], pixel: float, *, outline: bool = False
+    ) -> NDArray:
+        """Sample the stain, or the tissue mask, on a grid whose pixels are `pixel` wide."""
+        if (pixel, outline) not in self._smoothed:
+            ratio = pixel / self._factor
+            factor = max(int(ratio / 1.5), 1)
+            image = shrink(self._tissue if outline else self._stain, factor)
+            self._smoothed[pixel, outline] = (
+                blur(image, max(0.8 * ratio / factor, 0.7)),
+                np.linalg.inv(enlargement(factor * self._factor)),
+            )
+        image, from_section = self._smoothed[pixel, outline]
+        return warp(image, from_section @ matrix, shape)

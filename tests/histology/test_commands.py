@@ -1,0 +1,145 @@
+import csv
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import SimpleITK
+from nibabel.affines import apply_affine, from_matvec, voxel_sizes
+from scipy.spatial.transform import Rotation
+
+from dipy_cmm import InputError, get_model, histology
+from dipy_cmm._support.errors import MissingExtraError
+from dipy_cmm._support.images import load_map
+from dipy_cmm.cardiac import dice
+from dipy_cmm.simulation import tumour_phantom
+from dipy_cmm.workflows import histology as flows
+
+
+def command(flow, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["command", *map(str, arguments)])
+    flow.main()
+
+
+def rows(path):
+    with path.open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_target_error_is_under_half_a_voxel(block, project, tissue_pixels):
+    stack, registration = (
+        histology.load_stack(project / "stack"),
+        histology.load_registration(project / "reg"),
+    )
+    errors = {"start": [], "matrix": []}
+    for index, section in enumerate(stack.sections):
+        pixels = tissue_pixels(index)
+        for name, found in errors.items():
+            back = np.linalg.inv(getattr(registration, name))
+            miss = apply_affine(back, stack.to_world(section, pixels)) - block.to_mri(index, pixels)
+            found.extend(np.linalg.norm(miss, axis=1))
+    assert np.mean(errors["matrix"]) < 0.125 < np.mean(errors["start"])
+    listed = [float(row["final_mm"]) for row in rows(project / "reg" / "landmark_errors.csv")]
+    assert listed == pytest.approx(registration.errors(), abs=1e-4)
+
+
+def test_carry_there_and_back(block, project, tmp_path, monkeypatch):
+    images = project / "maps", project / "regions.nii.gz"
+    there, back = tmp_path / "there", tmp_path / "back"
+    for sources, to, out in ((images, "histology", there), ([there], "MRI", back)):
+        command(
+            flows.CarryFlow, monkeypatch, project / "reg", *sources, "--to", to, "--out_dir", out
+        )
+
+    stack = histology.load_stack(project / "stack")
+    evecs, fraction = (
+        load_map(there / f"{n}_in_histology.nii.gz")[0] for n in ("evecs", "ic_fraction")
+    )
+    angles, misses = [], []
+    for index, section in enumerate(stack.sections):
+        voxels = np.argwhere(np.isfinite(fraction[:, :, index]))[::7]
+        points = block.to_block(index, apply_affine(section.matrix @ stack.grid, voxels))
+        to_block = (block.mountings[index] @ section.matrix)[:2, :2] * 1000 / block.pixel_size
+        carried = evecs[*voxels.T, index, :2, 0] @ to_block.T
+        angles.extend(
+            np.arccos(abs((carried * block.fibres(points)[:, :2]).sum(axis=1)).clip(max=1))
+        )
+        misses.extend(fraction[*voxels.T, index] - block.cell_fraction(points))
+    assert np.degrees(np.median(angles)) < 2
+    assert np.nanmedian(np.abs(misses)) < 0.03
+
+    returned = load_map(back / "regions_in_histology_in_mri.nii.gz")[0]
+    original = load_map(project / "regions.nii.gz")[0]
+    assert dice(returned == 2, (original == 2) & (returned > 0)) > 0.95
+    with pytest.raises(InputError, match="MRI's grid already"):
+        flows.CarryFlow().run(project / "reg", images, to="mri", out_dir=tmp_path / "wrong")
+    assert not (tmp_path / "wrong").exists()
+
+
+def test_itk_redraws_a_section_from_its_transform(project):
+    aligned = project / "stack" / "aligned" / "0003_s3.png"
+    target = SimpleITK.ReadImage(aligned)
+    transform = SimpleITK.ReadTransform(aligned.with_suffix(".tfm"))
+    drawn = SimpleITK.Resample(
+        SimpleITK.ReadImage(project / "sections" / "s3.png"), target, transform
+    )
+    drawn, target = (SimpleITK.GetArrayFromImage(each).astype(int) for each in (drawn, target))
+    assert np.abs(drawn - target)[target[..., 1] < 200].mean() < 1
+
+
+def test_report_after_the_folder_has_moved(project, tmp_path, monkeypatch):
+    moved = shutil.copytree(project, tmp_path / "moved")
+    assert histology.load_stack(moved / "stack").sections[0].path == moved / "sections" / "s0.png"
+    folders = moved / "stack", moved / "reg", moved / "maps"
+    command(flows.ShowHistologyFlow, monkeypatch, *folders, "--every", 8, "--out_dir", tmp_path)
+    assert float(rows(tmp_path / "stroma.csv")[-1]["median_deg"]) < 10
+    page = (tmp_path / "histology.html").read_text(encoding="utf-8")
+    assert page.count("data:image/jpeg") == 2
+    assert "Plane 8: s8.png" in page
+
+
+def test_landmarks_in_the_wrong_convention_are_refused(project):
+    stack = histology.load_stack(project / "stack")
+    pairs = histology.read_landmarks(project / "landmarks.csv", stack=stack)
+    wrong = histology.Landmarks(pairs.mri, pairs.histology * [-1, -1, 1], pairs.labels)
+    images = *load_map(project / "stack" / "stack.nii.gz"), *load_map(project / "t2.nii.gz")
+    with pytest.raises(InputError, match=r"outside the histology image.*RAS or LPS"):
+        histology.register_stack(*images, wrong)
+
+
+def test_bad_stack_commands_leave_nothing(project, tmp_path, monkeypatch):
+    with pytest.raises(SystemExit, match="--pixel_size and --spacing"):
+        command(flows.StackFlow, monkeypatch, project / "sections", "--out_dir", tmp_path / "out")
+    (tmp_path / "s16.png").write_text("not a picture")
+    with pytest.raises(InputError, match=r"Cannot read .*s16\.png"):
+        flows.StackFlow().run(
+            [project / "sections", tmp_path], 70, 300, numbers="order", out_dir=tmp_path / "out"
+        )
+    assert not (tmp_path / "out").exists()
+    with pytest.raises(InputError, match="already exists"):
+        flows.StackFlow().run([project / "sections"], 70, 300, out_dir=project / "stack")
+
+
+def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "SimpleITK", None)
+    with pytest.raises(MissingExtraError, match=r"pip install .*imaging"):
+        histology.save_transform(tmp_path / "t.tfm", np.eye(4))
+
+
+def test_repeat_scan_of_a_sample_that_was_turned(tmp_path, monkeypatch):
+    scan = tumour_phantom((20, 20, 2))
+    noise = np.random.default_rng(0).normal(0, 3, scan.data.shape)
+    affine = scan.affine
+    motion = from_matvec(Rotation.from_rotvec([0, 0, 100], degrees=True).as_matrix(), [4, -3, 1])
+    model = get_model("zeppelin", scan.gtab, noise="gaussian")
+    model.fit(scan.data, mask=scan.mask).save(tmp_path / "a", affine)
+    model.fit(scan.data + noise, mask=scan.mask).save(tmp_path / "b", motion @ affine)
+
+    command(flows.RepeatFlow, monkeypatch, tmp_path / "a", tmp_path / "b", "--out_dir", tmp_path)
+    points = apply_affine(affine, np.argwhere(scan.mask))
+    miss = apply_affine(histology.load_transform(tmp_path / "first_to_second.tfm"), points)
+    assert np.abs(miss - apply_affine(motion, points)).max() < voxel_sizes(affine).min() / 2
+    table = {row["parameter"]: row for row in rows(tmp_path / "repeat.csv")}
+    assert int(table["diffusivity"]["voxels"]) == scan.mask.sum()
+    assert 0.95 < float(table["diffusivity"]["concordance"]) < 1
+    assert "turned by" in (tmp_path / "repeat.html").read_text(encoding="utf-8")
