@@ -118,7 +118,7 @@ class Solution(NamedTuple):
     values: NDArray
     baselines: NDArray
     stiffness: NDArray  # each baseline's own information; 0 if it is held
-    summary: NDArray  # σ, log-likelihood, rmse, samples used, converged
+    summary: NDArray  # σ, log-likelihood, rmse, samples used, converged, χ²
     slopes: NDArray  # (slot, position)
     quadratic: NDArray  # the information with free baselines eliminated, then the gradient
     coupling: NDArray  # (baseline, unknown) information

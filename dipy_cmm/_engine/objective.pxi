@@ -65,7 +65,7 @@ cdef void score_point(Voxel* v, Point* point) noexcept nogil:
     if v.noise.likelihood == RICIAN:
         point.cost = rician(size, &v.noise, point.sigma, v.data, v.expected, v.used, v.residual,
                             &misfit) + 2 * v.n_samples * log(point.sigma)
-        v.sigma_gradient = 2 * v.n_samples - misfit
+        v.chi_square = misfit - v.n_samples
         return
     if v.noise.likelihood == GAUSSIAN:
         squares = gaussian(size, v.data, v.expected, v.residual)
@@ -74,11 +74,11 @@ cdef void score_point(Voxel* v, Point* point) noexcept nogil:
                               v.sensitivity)
     if v.noise.sigma_free:
         point.sigma = max(sqrt(squares / v.n_samples), SMALLEST_SIGMA)
-    point.cost = squares / (2 * point.sigma * point.sigma) + v.n_samples * log(point.sigma)
+    v.chi_square = squares / (point.sigma * point.sigma)
+    point.cost = v.chi_square / 2 + v.n_samples * log(point.sigma)
 
 
 cdef void evaluate(Voxel* v, Point* point, bint guess_baselines) noexcept nogil:
-    v.n_evaluations += 1
     v.last_evaluated = point
     set_expected(v, point, guess_baselines)
     score_point(v, point)
@@ -189,7 +189,7 @@ cdef void linearise(Voxel* v, const Point* point) noexcept nogil:
             local.matrix[i][j] = local.matrix[j][i]
     if sigma_is_unknown(v):
         local.matrix[physical][physical] = sigma_information
-        local.matrix[physical][n] = v.sigma_gradient
+        local.matrix[physical][n] = v.n_samples - v.chi_square
     local.size = n
     local.baseline_decrease = 0
     eliminate_baselines(v, point, by_baseline)

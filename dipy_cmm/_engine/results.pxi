@@ -112,7 +112,7 @@ cdef class Reporter(Workspace):
             np.full((count, v.model.n_slots), np.nan),
             np.full((count, n_groups), np.nan),
             np.zeros((count, n_groups)),
-            np.full((count, 5), np.nan),
+            np.full((count, 6), np.nan),
             np.zeros((count, v.model.n_slots, v.model.n_free)),
             np.zeros((count, n, n + 1)),
             np.zeros((count, n_groups, n)),
@@ -144,6 +144,7 @@ cdef class Reporter(Workspace):
         self.summary[index, 2] = relative_rmse(v)
         self.summary[index, 3] = v.n_samples
         self.summary[index, 4] = converged
+        self.summary[index, 5] = v.chi_square
 
 
 def polish(layout, batch, const double[:, ::1] states):

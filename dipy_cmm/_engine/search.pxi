@@ -59,21 +59,55 @@ cdef void place_start(Voxel* v, Point* point, const double* start,
                                  + rotation[3 * i + 2] * frame[2][k])
 
 
-cdef void settle(Voxel* v, Point* point) noexcept nogil:
+cdef inline Effort search_effort(bint race) noexcept nogil:
+    """Nearly undamped first steps leap to the bounds, and reach more optima than cautious ones."""
+    return Effort(40 if race else 200, 3e-3, 1e-5, NULL)
+
+
+cdef void settle_sigma(Voxel* v, Point* point) noexcept nogil:
     evaluate(v, point, False)
-    minimise(v, point, Effort(40, KNOB[9], 1e-5, NULL))
+    minimise(v, point, search_effort(True))
 
 
-cdef int search_voxel(Workspace work, const double[:, ::1] starts, real[:, ::1] estimator,
-                      int patience, bint race) noexcept nogil:
+cdef int starts_deserved(Voxel* v, const Point* point) noexcept nogil:
+    """How many starts to try if `point`, whose model is v.local, stays the best.
+
+    A sharp optimum inside the box seldom has a rival. The counts are the least that kept misses
+    under 0.3% for every model, on tissue drawn from all the other models.
+    """
+    cdef double covariance[MAX_UNKNOWNS][MAX_UNKNOWNS]
+    cdef double t, error, loosest_position = 0, loosest_turn = 0
+    cdef int n = v.local.size, n_bounds = 0, i
+    cdef bint vanishing = False
+    memcpy(covariance, v.local.matrix, n * sizeof(covariance[0]))
+    for i in range(n):
+        covariance[i][i] += 1 + 1e-6 * fabs(covariance[i][i])
+    for i in range(n):
+        exchange(covariance, n, i)
+    for i in range(v.model.n_slots):
+        if v.model.slots[i].unknown >= 0:
+            t = point.position[v.model.slots[i].unknown]
+            error = sqrt(fabs(covariance[v.model.slots[i].unknown][v.model.slots[i].unknown]))
+            n_bounds += t == 0 or t == 1
+            loosest_position = max(loosest_position, error)
+            vanishing |= v.model.slots[i].rule == FRACTION and min(t, 1 - t) < 2.5 * error
+    for i in range(v.model.n_free, v.model.n_free + v.model.n_turns):
+        loosest_turn = max(loosest_turn, sqrt(fabs(covariance[i][i])))
+    return (4 + 2 * min(n_bounds, 2) + 6 * (loosest_position > 0.3) + 12 * vanishing
+            + 4 * (loosest_turn > 0.03) + 6 * (loosest_turn > 0.15))
+
+
+cdef void search_voxel(Workspace work, const double[:, ::1] starts, real[:, ::1] estimator,
+                       bint race) noexcept nogil:
     cdef Voxel* v = &work.voxel
     cdef Point* best = &work.best
     cdef Point* candidate = &work.candidate
-    cdef int likelihood = v.noise.likelihood, k, limit = patience, winner = 0
-    cdef bint sigma_unknown = sigma_is_unknown(v)
+    cdef bint sigma_free = v.noise.sigma_free, sigma_unknown = sigma_is_unknown(v)
     cdef double frame[3][3]
-    cdef Effort effort = Effort(<int>KNOB[11] if race else 200, KNOB[9], KNOB[10], NULL)
+    cdef double lead
+    cdef Effort effort = search_effort(race)
     cdef Outcome outcome
+    cdef int k, limit
     tensor_frame(v, estimator, frame)
     place_start(v, best, &starts[0, 0], frame)
     if sigma_unknown:
@@ -82,12 +116,13 @@ cdef int search_voxel(Workspace work, const double[:, ::1] starts, real[:, ::1] 
     evaluate(v, best, True)
     minimise(v, best, effort)
     if sigma_unknown:
-        v.noise.likelihood = likelihood
-        settle(v, best)
+        v.noise.likelihood = RICIAN
+        settle_sigma(v, best)
+    limit = starts_deserved(v, best)
 
     effort.rival = best if race else NULL
     for k in range(1, starts.shape[0]):
-        if k >= limit:
+        if race and k >= limit:
             break
         copy_point(v, candidate, best)
         if starts[k, v.model.n_free + 9]:
@@ -95,25 +130,24 @@ cdef int search_voxel(Workspace work, const double[:, ::1] starts, real[:, ::1] 
         else:
             place_start(v, candidate, &starts[k, 0], frame)
         # Starts compete at the best point's σ, which changes only when one of them wins.
-        if sigma_unknown:
-            v.noise.sigma_free = False
+        v.noise.sigma_free = sigma_free and not sigma_unknown
         evaluate(v, candidate, True)
         outcome = minimise(v, candidate, effort)
-        if sigma_unknown:
-            v.noise.sigma_free = True
-        if candidate.cost < best.cost:
-            if candidate.cost < best.cost - 0.05:
-                limit, winner = max(limit, k + <int>KNOB[12]), k
-                if sigma_unknown:
-                    settle(v, candidate)
+        v.noise.sigma_free = sigma_free
+        lead = best.cost - candidate.cost
+        # A second optimum, above all a better one, is a sign of more.
+        if lead > 0.05:
+            limit = max(limit, k + 32)
+            if sigma_unknown:
+                settle_sigma(v, candidate)
+        elif -3 < lead < -0.05 and outcome != REJOINED:
+            limit = max(limit, 20)
+        if lead > 0:
             copy_point(v, best, candidate)
-        elif outcome != REJOINED and best.cost + 0.05 < candidate.cost < best.cost + KNOB[13]:
-            limit = max(limit, <int>KNOB[14])
-    return winner
 
 
-def search(layout, batch, const double[:, ::1] starts, int patience, bint race):
-    """Return each voxel's best state, NaN if it is unusable, and the evaluations spent."""
+def search(layout, batch, const double[:, ::1] starts, bint race):
+    """Return each voxel's best state, NaN if it is unusable. Only a `race` takes short cuts."""
     cdef Workspace work = Workspace(layout, batch)
     cdef real[:, ::1] estimator = layout.scheme.tensor_estimator.astype(REAL)
     states = work.new_states(work.data.shape[0])
@@ -122,9 +156,6 @@ def search(layout, batch, const double[:, ::1] starts, int patience, bint race):
     with nogil:
         for index in range(found.shape[0]):
             if work.load(index):
-                search_voxel(work, starts, estimator, patience, race)
+                search_voxel(work, starts, estimator, race)
                 work.write_point(found, index)
-    return states, work.voxel.n_evaluations
-
-
-KNOB[9:15] = [0.003, 0.03, 40, 0, 0, 0]
+    return states

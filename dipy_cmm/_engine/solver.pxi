@@ -18,9 +18,6 @@ cdef struct Effort:
     const Point* rival  # give up once this point cannot be beaten, if not NULL
 
 
-cdef double KNOB[16]
-
-
 cdef void exchange(double tableau[MAX_UNKNOWNS][MAX_UNKNOWNS], int n, int k) noexcept nogil:
     cdef double pivot[MAX_UNKNOWNS]
     cdef double inverse = 1 / tableau[k][k], factor
@@ -157,16 +154,17 @@ cdef inline double true_decrease(Voxel* v, const Point* point, double decrease) 
 
 
 cdef bint is_near(Voxel* v, const Point* a, const Point* b) noexcept nogil:
+    """Whether a descent that has come to `a` would only go on to `b`."""
     cdef double cosine
     cdef int i
     for i in range(v.model.n_free):
-        if fabs(a.position[i] - b.position[i]) > KNOB[0]:
+        if fabs(a.position[i] - b.position[i]) > 0.1:
             return False
     for i in range(3):
         if v.model.axis_matters[i]:
             cosine = (a.frame[i][0] * b.frame[i][0] + a.frame[i][1] * b.frame[i][1]
                       + a.frame[i][2] * b.frame[i][2])
-            if fabs(cosine) < KNOB[1]:
+            if fabs(cosine) < 0.95:
                 return False
     return True
 
@@ -176,7 +174,7 @@ cdef Outcome minimise(Voxel* v, Point* point, Effort effort) noexcept nogil:
     cdef double step[MAX_UNKNOWNS]
     cdef double low[MAX_UNKNOWNS]
     cdef double high[MAX_UNKNOWNS]
-    cdef double damping = 0, growth = 4, baseline_share = 1, raw, predicted, gain
+    cdef double damping = 0, growth = 4, baseline_share = 1, raw, predicted, gain, length2
     cdef bint rejected = False
     cdef int i, _
     linearise(v, point)
@@ -197,25 +195,25 @@ cdef Outcome minimise(Voxel* v, Point* point, Effort effort) noexcept nogil:
         if effort.rival and point.cost > effort.rival.cost:
             if is_near(v, &v.trial, effort.rival):
                 return REJOINED
-            # Within the unit box, damping hides a gain of at most about λ.
-            if point.cost - true_decrease(v, point, KNOB[2] * raw + KNOB[3] * damping) > effort.rival.cost + KNOB[4]:
+            # The rest of a descent seldom gains six times its next step, or what λ hides.
+            if point.cost - true_decrease(v, point, 6 * raw + damping / 10) > effort.rival.cost:
                 return OUTCLASSED
         evaluate(v, &v.trial, False)
         gain = (point.cost - v.trial.cost) / predicted
         rejected = not gain > 0
         if rejected:
             # Match λ to the curvature along the failed step, or it would take long to bite.
-            gain = 1e-12
+            length2 = 1e-12
             for i in range(v.local.size):
-                gain += step[i] * step[i]
-            damping = max(damping * growth, min(KNOB[5] * raw / gain, 1e6 * damping))
+                length2 += step[i] * step[i]
+            damping = max(damping * growth, min(1.5 * raw / length2, 1e6 * damping))
             growth *= 2
             if growth > 16:
                 baseline_share /= 2
                 v.local.baseline_decrease /= 2
             continue
         damping *= (point.sigma / v.trial.sigma) ** 2
-        damping *= KNOB[6] if gain > 0.75 else KNOB[7] if gain > 0.25 else KNOB[8]
+        damping *= 0.1 if gain > 0.75 else 0.6 if gain > 0.25 else 4
         damping = max(damping, effort.tolerance)
         growth, baseline_share = 4, 1
         copy_point(v, point, &v.trial)
@@ -223,10 +221,3 @@ cdef Outcome minimise(Voxel* v, Point* point, Effort effort) noexcept nogil:
         linearise(v, point)
         step_limits(v, point, low, high)
     return EXHAUSTED
-
-
-KNOB[:9] = [0.04, 0.99, 5, 0.3, 0, 0.5, 0.1, 0.6, 2]
-
-
-def knob(i, value):
-    KNOB[i] = value

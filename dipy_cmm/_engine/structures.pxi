@@ -107,13 +107,12 @@ cdef struct Voxel:
     Noise noise
     int baseline_rule
     int n_samples
-    long n_evaluations
     const double* lower
     const double* upper
     double first_baseline[2]  # its bounds
     double value[MAX_SLOTS]
     double slope[MAX_SLOTS][MAX_SLOTS]  # of each value by each position
-    double sigma_gradient
+    double chi_square  # Σ residual²/σ², or its Rician counterpart
     Quadratic local
     Point trial
     const Point* last_evaluated  # the point that the columns and values describe

@@ -47,13 +47,13 @@ class Estimator:
     def solve(self, batch: Batch) -> Solution:
         """Search in single precision, then finish the best descent in double."""
         search = load_build("dipy_cmm._engine.single").search
-        states, _ = search(self.layout, batch, self.starts, len(self.starts), self.race)
+        states = search(self.layout, batch, self.starts, self.race)
         return load_build("dipy_cmm._engine.double").polish(self.layout, batch, states)
 
     def maps(self, batch: Batch, _flat_index: NDArray) -> dict[str, NDArray]:
         """Every array of a `CompartmentFit`, for the voxels of `batch`."""
         solution = self.solve(batch)
-        sigma, log_likelihood, rmse, n_samples, converged = solution.summary.T
+        sigma, log_likelihood, rmse, n_samples, converged, _ = solution.summary.T
         usable = np.isfinite(sigma)
         n_free = len(self.space.free)
         frames = solution.states[:, n_free : n_free + 9].reshape(-1, 3, 3)
@@ -82,9 +82,14 @@ class Estimator:
         """Values, errors and marks by name, and all the marks of each voxel combined."""
         space, sigma, n_samples = self.space, solution.summary[:, 0], solution.summary[:, 3]
         spread = local_spread(self.layout, solution)
-        # The likeliest σ is too small, as the fit has absorbed part of the noise.
         freedom = np.maximum(n_samples - self.n_fitted, 1)
-        inflation = n_samples / freedom if self.layout.sigma_free else np.ones(len(sigma))
+        excess = np.maximum(solution.summary[:, 5], 0) / freedom
+        if self.layout.sigma_free:
+            # The likeliest σ is too small, as the fit has absorbed part of the noise.
+            inflation = n_samples / freedom
+        else:
+            # Residuals that the given σ cannot explain would make the errors look too small.
+            inflation = np.where(excess > 1 + 4 * np.sqrt(2 / freedom), excess, 1)
         covariance = spread.slots * inflation[:, None, None]
         stderr = np.sqrt(abs(np.diagonal(covariance, axis1=1, axis2=2))) * space.varies
         limits = batch.lower, batch.upper
@@ -106,6 +111,7 @@ class Estimator:
         found["sigma"] = sigma.copy(), sigma_error, np.zeros(len(sigma), dtype=np.uint8)
 
         maps = {"cone": cones(spread.turns * inflation[:, None, None], space.structure.axes)}
+        maps["misfit"] = np.sqrt(excess)
         for name, (value, error, mark) in found.items():
             maps[name], maps[f"{name}_marks"] = value, mark
             maps[f"{name}_stderr"] = np.where(mark & Mark.UNDETERMINED, np.inf, error)
@@ -136,5 +142,7 @@ def derived_quantities(
 def checksums(data: NDArray) -> NDArray[np.int32]:
     """A fingerprint of each row of float64 samples, to tell whether two fits saw the same data."""
     bits = data.view(np.uint64)
-    multipliers = np.arange(1, 2 * data.shape[1], 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    multipliers = np.arange(1, 2 * data.shape[1], 2, dtype=np.uint64) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
     return (((bits ^ (bits >> 32)) @ multipliers) >> 33).astype(np.int32)

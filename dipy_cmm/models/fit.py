@@ -40,6 +40,9 @@ class CompartmentFit(ReconstFit):
     status : ndarray of `Status`
     rmse : ndarray
         Of the residuals divided by their S0.
+    misfit : ndarray
+        The residuals' spread over σ. Where a given σ is clearly too small for the residuals, the
+        errors are widened by this factor.
     log_likelihood : ndarray
     baselines : (..., groups) ndarray
         The S0 of each of ``model.groups``.

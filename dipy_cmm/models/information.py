@@ -52,8 +52,14 @@ def _solution_at(
     n_groups = model.groups.max() + 1
     levels = np.array(np.broadcast_to(np.reshape(baselines, (-1, n_groups)), (count, n_groups)))
     floor = model.options.noise_floor
-    maps = {name: slots[:, space.slot_of[name]] / space.scale[space.slot_of[name]] for name in space.fixed}
-    maps |= {"sigma": np.ravel(sigma), "noise_floor": np.asarray(0 if floor is None else np.nanmean(floor))}
+    maps = {
+        name: slots[:, space.slot_of[name]] / space.scale[space.slot_of[name]]
+        for name in space.fixed
+    }
+    maps |= {
+        "sigma": np.ravel(sigma),
+        "noise_floor": np.asarray(0 if floor is None else np.nanmean(floor)),
+    }
     if "s0" in model.options.fixed:
         maps["s0"] = levels[:, 0]
     # The information does not depend on the samples, only on their scale.

@@ -71,7 +71,9 @@ def _projection(sh_order: int) -> tuple[NDArray, NDArray]:
     count = 1200
     steps = np.arange(count)
     theta, phi = np.arccos((steps + 0.5) / count), steps * np.pi * (3 - 5**0.5) % (2 * np.pi)
-    points = np.column_stack([np.sin(theta) * np.cos(phi), np.sin(theta) * np.sin(phi), np.cos(theta)])
+    points = np.column_stack(
+        [np.sin(theta) * np.cos(phi), np.sin(theta) * np.sin(phi), np.cos(theta)]
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PendingDeprecationWarning)
         basis = real_sh_descoteaux(sh_order, theta, phi, legacy=True)[0]

@@ -163,7 +163,9 @@ class Sampler:
         pressure = optimum.quadratic[:n_physical, -1] ** 2
         added = 1 / _WIDEST + pressure + 1e-9 * abs(np.diag(information))
         covariance = np.linalg.inv(information + np.diag(added))
-        compliance = np.divide(1, optimum.stiffness, where=optimum.stiffness > 0, out=0 * optimum.stiffness)
+        compliance = np.divide(
+            1, optimum.stiffness, where=optimum.stiffness > 0, out=0 * optimum.stiffness
+        )
         drag = -optimum.coupling[:, :n_physical] * compliance[:, None]
         response = np.r_[np.eye(n_physical), np.zeros((1, n_physical)), drag]
         of_sigma = layout.sigma_free / (2 * optimum.summary[3])

@@ -66,7 +66,7 @@ def _timings(gtab: PGSETable, groups: NDArray) -> NDArray:
     if not gtab.has_timing:
         return np.ones((len(gtab), 2))
     timings = np.column_stack([gtab.small_delta, gtab.big_delta]) * ENGINE_SCALE["s"]
-    timed = (gtab.bvals > 0) & (0 < timings[:, 0]) & (timings[:, 0] <= timings[:, 1])
+    timed = (gtab.bvals > 0) & (timings[:, 0] > 0) & (timings[:, 0] <= timings[:, 1])
     spare = np.ones((groups.max() + 1, 2))
     spare[groups[timed]] = timings[timed]
     return np.where(timed[:, None], timings, spare[groups])

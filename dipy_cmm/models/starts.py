@@ -1,10 +1,101 @@
+"""Where the descents begin.
+
+A start is a row: each free slot's position (NaN keeps the best point's), a rotation, and whether
+that turns the best point's frame (1) or the diffusion tensor's (0).
+"""
+
+from collections import Counter
+from itertools import cycle, islice
+
 import numpy as np
+from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
-def random_starts(space, count, seed=0):
-    rng = np.random.default_rng(seed)
-    P=len(space.free)
-    return np.c_[rng.uniform(0.02,0.98,(count,P)), Rotation.random(count, rng=rng).as_matrix().reshape(-1,9), np.zeros(count)]
-def planned_starts(space):
-    s=random_starts(space, 10)
-    s[0]=np.r_[np.full(len(space.free),.5),np.eye(3).ravel(),0]
-    return s
+
+from dipy_cmm.models.space import ParameterSpace
+
+N_STARTS = 48
+
+# Fits get stuck with their axes in the wrong order, with a compartment that has vanished or taken
+# another's part, or, when nearly isotropic, at an unrelated orientation. Each move is what to keep
+# of the best point so far, and how to turn its frame. "major" gives one compartment nearly all
+# of the signal.
+_MOVES = [
+    ("all", "swap"),
+    ("none", "about 1"),
+    ("all", "about 3"),
+    ("major", "about 3"),
+    ("one", "any"),
+    ("major", "same"),
+    ("one major", "about 3"),
+    ("none", "swap"),
+    ("one", "about 1"),
+    ("major", "any"),
+    ("none", "same"),
+]
+_SWAPS = [(0, 2, 1), (1, 0, 2), (1, 2, 0), (2, 0, 1), (2, 1, 0)]
+# With one distinct axis, only the choice of that one matters.
+_AXIAL_SWAPS = [(1, 2, 0), (2, 0, 1)]
+
+
+def planned_starts(space: ParameterSpace) -> NDArray:
+    """The default list, likeliest first. The search goes down it as far as a voxel needs."""
+    terms, axes = space.structure.terms, space.structure.axes
+    n_free = len(space.free)
+    starts = random_starts(space, N_STARTS)
+    positions, rotations, from_best = starts[:, :n_free], starts[:, n_free:-1], starts[:, -1]
+    # Optima gather near the bounds.
+    positions[:] = np.sin(_even_points(N_STARTS, n_free) * np.pi / 2).clip(0.14, 0.99) ** 2
+    fractions = [column for column, slot in enumerate(space.free) if slot < len(terms)]
+    swaps = _SWAPS if len(axes) == 3 else _AXIAL_SWAPS
+    moves = [(keep, turn) for keep, turn in _MOVES if axes or keep != "all"]
+    uses: Counter[str] = Counter()
+    for index, (keep, turn) in enumerate(islice(cycle(moves), N_STARTS - 3), start=3):
+        favoured = terms[(uses[keep] + uses[keep] // 4) % len(terms)]
+        if keep == "all":
+            positions[index] = np.nan
+        if "one" in keep.split() and len(terms) > 1:
+            positions[index, np.isin(space.free, favoured.inputs)] = np.nan
+        if "major" in keep:
+            positions[index, fractions] = np.where(
+                np.equal(fractions, favoured.fraction), 0.95, 0.05
+            )
+        if turn != "any":
+            rotations[index] = _rotation(turn, uses[turn], swaps).ravel()
+        from_best[index] = 1
+        uses.update([keep, turn])
+
+    rotations[:3] = np.eye(3).ravel()
+    for column, slot in enumerate(space.free):
+        parameter = space.parameters[str(space.keys[slot])]
+        positions[:3, column] = parameter.starts
+        # Where the first compartment starts slow the others start fast, and the reverse.
+        if parameter.unit == "mm²/s" and not parameter.ceiling and slot not in terms[0].inputs:
+            positions[:3, column] = 1 - positions[:3, column]
+        if slot == space.structure.t2_slot:
+            positions[1:, column] = np.nan
+    return starts
+
+
+def _rotation(turn: str, earlier_uses: int, swaps: list[tuple[int, int, int]]) -> NDArray:
+    if turn == "swap":
+        rotation = np.eye(3)[list(swaps[earlier_uses % len(swaps)])]
+        rotation[2] *= np.linalg.det(rotation)
+        return rotation
+    axis = {"same": (0, 0, 0), "about 1": (1, 0, 0), "about 3": (0, 0, 1)}[turn]
+    # Golden-ratio steps never repeat an angle, and 0.2 to 0.8 of a half-turn is a real change.
+    angle = np.pi * (0.2 + 0.6 * ((0.4 + 0.618 * earlier_uses) % 1))
+    return Rotation.from_rotvec(angle * np.array(axis)).as_matrix()
+
+
+def random_starts(space: ParameterSpace, count: int, seed: int = 0) -> NDArray:
+    """Starts that are uniform over the box and over orientations, the same for each seed."""
+    rng = np.random.default_rng([seed, count])
+    positions = rng.uniform(0.01, 0.99, (count, len(space.free)))
+    rotations = Rotation.from_quat(rng.normal(size=(count, 4))).as_matrix().reshape(-1, 9)
+    return np.column_stack([positions, rotations, np.zeros(count)])
+
+
+def _even_points(count: int, dimension: int) -> NDArray:
+    """A Kronecker sequence in the unit box, from the square roots of primes."""
+    primes = [n for n in range(2, 120) if all(n % factor for factor in range(2, n))]
+    return np.outer(np.arange(1, count + 1), np.sqrt(primes[:dimension])) % 1
