@@ -95,7 +95,8 @@ class Tensor(Compartment):
         DIFFUSIVITY2,
         replace(DIFFUSIVITY3, ceiling="diffusivity2"),
     )
-    inputs = axes = ("diffusivity", "diffusivity2", "diffusivity3")
+    inputs: ClassVar[tuple[str | float, ...]] = ("diffusivity", "diffusivity2", "diffusivity3")
+    axes = inputs
 
     def eigenvalues(self, values: Values) -> NDArray:
         """The three diffusivities, along a new first axis."""
@@ -239,7 +240,7 @@ class SphereGDR(Compartment):
 
 def compartment_classes(base: type[Compartment] = Compartment) -> dict[str, type[Compartment]]:
     """Every compartment that has been declared, by name."""
-    classes = {}
+    classes: dict[str, type[Compartment]] = {}
     for subclass in base.__subclasses__():
         classes |= {subclass.__name__: subclass, **compartment_classes(subclass)}
     return classes

@@ -120,6 +120,16 @@ class Estimator:
         return maps, combined | loose_axis * Mark.UNDETERMINED
 
 
+def map_names(space: ParameterSpace) -> list[str]:
+    """The keys of `Estimator.maps`."""
+    quantities = [*space.parameters, "s0", "sigma", *space.derived]
+    return [
+        *(name + suffix for name in quantities for suffix in ("", "_stderr", "_marks")),
+        *("evecs", "cone", "baselines", "rmse", "misfit", "log_likelihood"),
+        *("n_samples", "status", "checksum"),
+    ]
+
+
 def derived_quantities(
     space: ParameterSpace, values: NDArray, covariance: NDArray, marks: NDArray
 ) -> dict[str, tuple[NDArray, NDArray, NDArray]]:

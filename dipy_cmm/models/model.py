@@ -79,7 +79,7 @@ class CompartmentModel(ReconstModel):
         for keyword, value in keywords.items():
             if keyword in Options.names():
                 continue
-            if self.roles or not isinstance(value, Compartment):
+            if self.roles or not (isinstance(value, Compartment) and keyword.isidentifier()):
                 own = "" if self.roles else ", and compartments as in ic=Cylinder()"
                 valid = ", ".join(Options.names())
                 raise InputError(f"Unknown option {keyword!r}. Valid options: {valid}{own}.")
@@ -95,10 +95,9 @@ class CompartmentModel(ReconstModel):
         options = self.options
         parameters = declared_parameters(self.compartments, options.baseline == "t2")
         valid = parameters | {"s0": S0}
-        options.bounds, options.fixed, options.ties = (
-            {choose("parameter", name, valid): value for name, value in given.items()}
-            for given in (options.bounds, options.fixed, options.ties)
-        )
+        for kind in ("bounds", "fixed", "ties"):
+            given = getattr(options, kind).items()
+            setattr(options, kind, {choose("parameter", name, valid): v for name, v in given})
         options.bounds = {n: _checked_bounds(valid[n], b) for n, b in options.bounds.items()}
         for name, value in options.fixed.items():
             options.fixed[name] = _checked_fixed(valid[name], value, options.bounds.get(name))

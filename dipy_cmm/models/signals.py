@@ -86,7 +86,7 @@ def engine_tissue(
     """Broadcast complete values and frames. Returns their shape, and a row of each per voxel."""
     try:
         slots = space.slot_values(values)
-        shape = np.broadcast_shapes(slots.shape[:-1], evecs.shape[:-2], np.shape(values.get("t2")))
+        shape = np.broadcast_shapes(slots.shape[:-1], evecs.shape[:-2], np.shape(values.get("t2", 0)))
     except ValueError as error:
         raise InputError(f"The parameters and evecs do not broadcast together: {error}") from None
     slots = np.broadcast_to(slots, shape + slots.shape[-1:]).reshape(-1, slots.shape[-1])

@@ -153,7 +153,8 @@ class ParameterSpace:
 
     def derived_values(self, values: NDArray) -> dict[str, NDArray]:
         """The `derived` quantities, from slot values (..., slots) in the engine's units."""
-        named, results = self.named(values), {}
+        named = self.named(values)
+        results: dict[str, NDArray] = {}
         for role, prefix in self.prefixes.items():
             compartment = self.compartments[role]
             own = {p.name: named[prefix + p.name] for p in compartment.parameters}
@@ -181,13 +182,12 @@ class ParameterSpace:
         for name, value in self.fixed.items():
             drafts[name].fixed = True
             drafts[name].bounds = (0.0, np.inf) if np.isnan(value) else (value, value)
-        for key, draft in drafts.items():
-            if len(draft.others) > MAX_CEILINGS:
-                raise InputError(f"Too many ordered parameters are tied to {key}.")
+        if any(len(draft.others) > MAX_CEILINGS for draft in drafts.values()):
+            raise InputError(f"At most {MAX_CEILINGS} ordered parameters can be tied together.")
         for compartment in self.compartments.values():
-            for value in compartment.inputs:
-                if not isinstance(value, str):
-                    drafts[value] = _Draft(Rule.INTERVAL, bounds=(value, value), fixed=True)
+            for constant in compartment.inputs:
+                if not isinstance(constant, str):
+                    drafts[constant] = _Draft(Rule.INTERVAL, None, (constant, constant), True)
         return drafts
 
     def _terms_and_symmetry(self) -> tuple[tuple[Term, ...], tuple[int, ...], tuple[int, ...]]:

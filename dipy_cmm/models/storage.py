@@ -15,6 +15,7 @@ from dipy_cmm._support.staging import staged_outputs
 from dipy_cmm.acquisition.table import PGSETable
 from dipy_cmm.models.catalogue import MODELS
 from dipy_cmm.models.compartments import compartment_classes
+from dipy_cmm.models.estimator import map_names
 from dipy_cmm.models.fit import CompartmentFit
 from dipy_cmm.models.model import CompartmentModel
 
@@ -25,18 +26,21 @@ PEAKS = "peaks.pam5"
 OPTION_MAPS = "option_maps.npz"
 
 
-def saved_files(folder: str | Path) -> list[str]:
-    """The files of the fit in `folder`, if it holds one."""
+def replaced_files(model: CompartmentModel, folder: str | Path) -> list[str]:
+    """The files that a fit of `model` writes, and those of an earlier fit in `folder`."""
     try:
-        names = _manifest(Path(folder))["files"]
-    except InputError:
-        names = []
-    return [MANIFEST, *(Path(name).name for name in names if Path(name).suffix)]
+        earlier = [
+            Path(name).name for name in _manifest(Path(folder))["files"] if Path(name).suffix
+        ]
+    except (InputError, KeyError):
+        earlier = []
+    maps = [*map_names(model.space), "aic", "bic"]
+    return [MANIFEST, PEAKS, *(f"{name}.nii.gz" for name in maps), *earlier]
 
 
 def save_fit(fit: CompartmentFit, folder: str | Path, affine: NDArray, *, force: bool) -> None:
     """Write `fit`. With `force`, it takes the place of an earlier fit and all its maps."""
-    with staged_outputs(folder, saved_files(folder), force=force) as staging:
+    with staged_outputs(folder, replaced_files(fit.model, folder), force=force) as staging:
         write_fit(fit, staging, affine)
 
 
@@ -93,9 +97,9 @@ def load_fit(folder: str | Path) -> CompartmentFit:
     try:
         model = _model(manifest, folder)
         maps = {}
-        for name, trailing in manifest["maps"].items():
-            path = folder / f"{Path(name).name}.nii.gz"
-            maps[name] = load_map(path)[0].reshape(manifest["shape"] + trailing)
+        for name in map_names(model.space):
+            values, _ = load_map(folder / f"{name}.nii.gz")
+            maps[name] = values.reshape(manifest["shape"] + manifest["maps"][name])
         return CompartmentFit(model, maps, np.array(manifest["affine"]))
     except InputError:
         raise

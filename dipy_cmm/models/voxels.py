@@ -48,7 +48,7 @@ class Voxels:
         chosen = np.nan_to_num(chosen) != 0
         self.mask = chosen[0]
         # Visiting voxels in the order of memory keeps reading quick.
-        order = "F" if data.flags.f_contiguous else "C"
+        order: Any = "F" if data.flags.f_contiguous else "C"
         index = np.unravel_index(np.flatnonzero(chosen.ravel(order)), chosen.shape, order)
         self.flat_index = np.ravel_multi_index(index, chosen.shape)
 

@@ -1,0 +1,103 @@
+"""Turn a command's words into models and their options."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from dipy_cmm._support.errors import InputError, choose
+
+if TYPE_CHECKING:
+    from dipy_cmm.acquisition.table import PGSETable
+    from dipy_cmm.models.model import CompartmentModel
+
+Words = Sequence[str] | str | None
+
+
+def _assignments(words: Words, example: str) -> dict[str, str]:
+    """``name=value`` words, however the shell split them."""
+    text = words if isinstance(words, str) else " ".join(words or [])
+    lead, *parts = re.split(r"(?:^|[\s,;]+)([A-Za-z_]\w*)\s*=\s*", text.strip())
+    if lead or not all(parts):
+        raise InputError(f"Cannot read {text!r}. Write name=value, as in {example}.")
+    names = [name.lower() for name in parts[::2]]
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"{name} is given twice in {text!r}.")
+    return dict(zip(names, parts[1::2], strict=True))
+
+
+def parse_ranges(words: Words) -> dict[str, tuple[float, float]]:
+    """``ic_radius=2,15`` as {"ic_radius": (2.0, 15.0)}."""
+    ranges = {}
+    for name, text in _assignments(words, "ic_radius=2,15").items():
+        try:
+            low, high = map(float, re.split(r"[\s,:;]+", text.strip("()[] ")))
+        except ValueError:
+            raise InputError(
+                f"{name} needs two numbers, as in {name}=2,15, not {text!r}."
+            ) from None
+        ranges[name] = low, high
+    return ranges
+
+
+def number_or_map(name: str, text: Any, read_map: Callable[[str], Any] | None = None) -> Any:
+    """A number, or else what `read_map` makes of the file that `text` names."""
+    try:
+        return float(text)
+    except ValueError:
+        if read_map is None:
+            raise InputError(f"{name} needs a number, not {text!r}.") from None
+        return read_map(text)
+
+
+def parse_constraints(
+    bounds: Words, fixed: Words, ties: Words, read_map: Callable[[str], Any] | None = None
+) -> dict[str, dict[str, Any]]:
+    """The `bounds`, `fixed` and `ties` keywords of a model."""
+    values = _assignments(fixed, "ec_diffusivity=2e-3")
+    return {
+        "bounds": parse_ranges(bounds),
+        "fixed": {name: number_or_map(name, text, read_map) for name, text in values.items()},
+        "ties": _assignments(ties, "ic_diffusivity=ec_diffusivity"),
+    }
+
+
+def build_models(
+    words: Words, gtab: "PGSETable", constraints: dict[str, dict[str, Any]], **options: Any
+) -> list["CompartmentModel"]:
+    """The models that `words` name. Each takes the constraints on the parameters that it has.
+
+    A word is a model, a paper's set, or a combination such as ``ic=cylinder,ec=zeppelin``.
+    """
+    from dipy_cmm.models.catalogue import get_model, model_names
+    from dipy_cmm.models.compartments import compartment_classes
+    from dipy_cmm.models.model import CompartmentModel
+
+    plain: dict[str, CompartmentModel] = {}
+    for word in [words] if isinstance(words, str) else words or []:
+        if "=" in word:
+            classes = compartment_classes()
+            roles = _assignments(word, "ic=cylinder,ec=zeppelin")
+            parts = {r: classes[choose("compartment", c, classes)]() for r, c in roles.items()}
+            made = [CompartmentModel(gtab, **parts, **options)]
+        else:
+            names = model_names(*filter(None, word.split(",")))
+            made = [get_model(name, gtab, **options) for name in names]
+        for model in made:
+            if type(plain.setdefault(model.name.lower(), model)) is not type(model):
+                raise InputError(f"Two different models would both be called {model.name}.")
+    if not plain:
+        raise InputError("--model needs at least one name.")
+    known = dict.fromkeys(name for model in plain.values() for name in model.parameters)
+    for given in constraints.values():
+        for name in given:
+            choose("parameter", name, known)
+    return [
+        model.with_options(
+            **{
+                kind: {name: value for name, value in given.items() if name in model.parameters}
+                for kind, given in constraints.items()
+            }
+        )
+        for model in plain.values()
+    ]
