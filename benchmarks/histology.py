@@ -65,9 +65,7 @@ def pair():
         seconds = time.process_time() - start
         misses = apply_affine(matrix, here) - apply_affine(motion, there)
         error = np.median(np.linalg.norm(misses, axis=1))
-        print(
-            f"  turned {degrees}°: {error:.1f} pixels, {error / best:.2f} times, {seconds:.2f} s of CPU"
-        )
+        print(f"  {degrees}°: {error:.1f} pixels, {error / best:.2f} times, {seconds:.2f} s of CPU")
 
 
 def series():
@@ -96,16 +94,18 @@ def series():
                 change = matrix @ np.linalg.inv(back[plain.reference]) - section.matrix
                 changes.append(np.linalg.norm(apply_affine(change, points), axis=1))
         print(
-            f"  {label}: mean {np.mean(changes):.2f}, largest {np.max(changes):.2f} pixels, {flagged} flagged"
+            f"  {label}: mean {np.mean(changes):.2f}, largest {np.max(changes):.2f} pixels; "
+            f"{flagged} flagged"
         )
 
 
 def run_all(block, folder):
     block.save(folder)
+    sizes = f"--pixel_size {block.pixel_size} --spacing {block.spacing}"
     return [
         command(folder, line)
         for line in (
-            f"dipy_cmm_stack sections --pixel_size {block.pixel_size} --spacing {block.spacing} --out_dir stack",
+            f"dipy_cmm_stack sections {sizes} --out_dir stack",
             "dipy_cmm_register_histology stack t2.nii.gz landmarks.csv --out_dir registration",
             "dipy_cmm_carry registration maps --to histology --out_dir carried",
             "dipy_cmm_show_histology stack registration maps --out_dir report",
@@ -135,8 +135,9 @@ def phantom():
             truth = block.fibres(block.to_block(index, pixels))[:, :2]
             angles.extend(np.degrees(np.arccos(abs((directions * truth).sum(axis=1)).clip(max=1))))
         print(
-            f"  seed {seed}: target error {np.mean(ends):.3f} mm (95% {np.quantile(ends, 0.95):.3f}, "
-            f"landmarks alone {np.mean(starts):.2f}); directions {np.median(angles):.1f}° "
+            f"  seed {seed}: target {np.mean(ends):.3f} mm (95% {np.quantile(ends, 0.95):.3f}, "
+            f"landmarks alone {np.mean(starts):.2f}); "
+            f"directions {np.median(angles):.1f}° "
             f"(95% {np.quantile(angles, 0.95):.1f}°); stroma {stroma}°"
         )
 

@@ -174,6 +174,10 @@ class _Pair:
         weights = block_mean(common).ravel()
         correlations = correlate_blocks(fixed[0], moving[0], 0)[0]
         areas = self.fixed.area + self.moving.area / abs(np.linalg.det(pose))
+        # Tissue that the other's picture merely leaves out is no sign of a tear.
+        unseen = fixed[1] * self.moving.cut_off(pose @ grid, shape)
+        unseen += moving[1] * self.fixed.cut_off(grid, shape)
+        areas = max(areas - unseen.sum() * pixel**2, 0.7 * areas)
         return (
             max(float((weights * correlations).sum() / (weights.sum() + 1e-9)), 0),
             min(float(2 * common.sum() * pixel**2 / areas), 1),

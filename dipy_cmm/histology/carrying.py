@@ -148,7 +148,7 @@ def reorient(directions: NDArray, linear: NDArray) -> NDArray:
 
 def _unit(vectors: NDArray) -> NDArray:
     with np.errstate(invalid="ignore"):
-        return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+        return vectors / np.sqrt(np.einsum("...i,...i", vectors, vectors))[..., None]
 
 
 def _orthonormal(frames: NDArray) -> NDArray:
@@ -231,30 +231,45 @@ class _Sampler:
         return draw
 
     def directions(self, directions: NDArray) -> Callable[[int], NDArray]:
-        """An axis has no sign, so that interpolating its components would cancel it."""
-        pick = self.picker(directions.astype(np.float32, copy=False), np.nan)
+        """Of frames, two axes are carried, and the third follows from them."""
+        directions = directions.astype(np.float32, copy=False)
+        frames = directions.ndim == 5
+        axes = [directions[..., i] for i in (0, 1)] if frames else [directions]
+        picks = [self.picker(each, np.nan) for each in axes]
 
         def draw(plane: int) -> NDArray:
-            samples = pick(self.points(plane))
-            if len(samples) == 1:
-                return samples
-            if directions.ndim == 4:
-                return _mean_axis(samples) * _mean(np.linalg.norm(samples, axis=-1))[:, None]
-            return _orthonormal(np.stack([_mean_axis(samples[..., i]) for i in (0, 1)], axis=-1))
+            points = self.points(plane)
+            samples = picks[0](points)
+            inside = np.flatnonzero(~np.isnan(_mean(samples[..., 0])))
+            carried = [self._axis(pick, points[:, :, inside]) for pick in picks]
+            result = np.full((points.shape[2], *directions.shape[3:]), np.nan, np.float32)
+            result[inside] = _orthonormal(np.stack(carried, axis=-1)) if frames else carried[0]
+            return result
 
         return draw
+
+    def _axis(self, pick: Callable[[NDArray], NDArray], points: NDArray) -> NDArray:
+        """An axis has no sign, so that plainly averaging its components would cancel it."""
+        samples = pick(points)
+        if self.nearest:
+            return samples[0]
+        lengths = _mean(np.linalg.norm(samples, axis=-1))[:, None]
+        if len(samples) > 1:
+            vectors = np.nan_to_num(samples).swapaxes(0, 1)
+            return lengths * np.linalg.eigh(vectors.swapaxes(1, 2) @ vectors)[1][..., -1]
+        # Trilinear, with each corner turned to the side of the nearest.
+        low = np.floor(points[:, 0])
+        shares = 1 - (points[:, 0] - low), points[:, 0] - low
+        total = np.zeros_like(samples[0])
+        for x, y, z in np.ndindex(2, 2, 2):
+            corner = pick(low + np.array([[x], [y], [z]], np.float32))
+            corner[np.isnan(corner)] = 0
+            side = np.einsum("ij,ij->i", corner, samples[0])
+            total += corner * np.copysign(shares[x][0] * shares[y][1] * shares[z][2], side)[:, None]
+        return lengths * _unit(total)
 
 
 def _mean(samples: NDArray) -> NDArray:
     """The mean along the first axis, where at least half of the samples have a value."""
     counts = np.count_nonzero(~np.isnan(samples), axis=0)
     return np.where(2 * counts >= len(samples), np.nansum(samples, axis=0) / counts.clip(1), np.nan)
-
-
-def _mean_axis(samples: NDArray) -> NDArray:
-    """The principal axis of (samples, voxels, 3) vectors."""
-    known = ~np.isnan(_mean(samples[..., 0]))
-    vectors = np.nan_to_num(samples[:, known]).swapaxes(0, 1)
-    axes = np.full(samples.shape[1:], np.nan, np.float32)
-    axes[known] = np.linalg.eigh(vectors.swapaxes(1, 2) @ vectors)[1][..., -1]
-    return axes

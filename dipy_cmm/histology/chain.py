@@ -49,7 +49,9 @@ def _best(faces: Faces) -> SectionMatch:
 
 
 def _mirror_evidence(faces: Faces) -> float:
-    return float(np.log((faces[1].correlation + 0.01) / (faces[0].correlation + 0.01)))
+    evidence = np.log((faces[1].correlation + 0.01) / (faces[0].correlation + 0.01))
+    # One neighbour of a nearly symmetric section is never enough to turn it over.
+    return float(evidence if abs(evidence) > 0.35 else np.clip(evidence, -0.15, 0.15))
 
 
 class Chain:

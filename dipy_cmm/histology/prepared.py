@@ -76,6 +76,13 @@ class PreparedSection:
         distances = self._cuts.query(points, distance_upper_bound=16 * pixel)[0] / pixel
         return np.clip(distances / 8 - 1, 0.01, 1)
 
+    def cut_off(self, matrix: NDArray, shape: tuple[int, ...]) -> NDArray | int:
+        """1 where a grid lies beyond a picture that the tissue runs out of, and otherwise 0."""
+        if not self._cuts.n:
+            return 0
+        from_section = np.linalg.inv(enlargement(self._factor))
+        return warp(np.zeros_like(self._tissue), from_section @ matrix, shape, 1)
+
     def view(
         self, matrix: NDArray, shape: tuple[int, ...], pixel: float, *, outline: bool = False
     ) -> NDArray:

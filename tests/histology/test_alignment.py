@@ -83,6 +83,14 @@ def test_real_neighbours_align_alike_wherever_they_lie(shared_data):
     assert distances(histology.align_sections(fixed, turned), expected, points).max() < 0.7
 
 
+def test_a_cropped_section_is_not_taken_for_a_torn_one(block, tmp_path):
+    for index in (7, 8, 9):
+        picture = block.section(index)
+        Image.fromarray(picture[:140] if index == 8 else picture).save(tmp_path / f"{index}.png")
+    stack = histology.stack_sections(tmp_path, pixel_size=70, spacing=300)
+    assert [section.status for section in stack.sections] == ["ok"] * 3
+
+
 def test_bad_sections_are_reported_and_spoil_nothing(tmp_path):
     block = histology_phantom(sections=51, size=200, seed=3)
     pictures = {index: block.section(index) for index in (20, 21, 22, 23, 24, 25, 26, 28, 29)}

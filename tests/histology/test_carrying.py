@@ -64,6 +64,12 @@ def test_a_large_voxel_sums_up_the_small_ones():
     )
 
 
+def test_axes_are_interpolated_whatever_their_signs():
+    axes = np.array([[1, 0, 0], [-0.6, -0.8, 0]]).reshape(2, 1, 1, 3)
+    halfway = carry(axes, EYE, Grid((1, 1, 1), from_matvec(np.eye(3), [0.5, 0, 0])), EYE)
+    np.testing.assert_allclose(abs(halfway.ravel()), np.array([2, 1, 0]) / 5**0.5, atol=1e-6)
+
+
 def test_unfitted_voxels_neither_spread_nor_dilute():
     values = np.array([2.5, 2.5, np.nan]).reshape(3, 1, 1)
     carried = carry(values, EYE, Grid((6, 1, 1), np.diag([0.4, 1, 1, 1])), EYE)

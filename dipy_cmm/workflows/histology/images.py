@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 def named_images(sources: str | Sequence[str]) -> dict[str, Path]:
-    """The files named, and the NIfTI images in the folders named, by name without a suffix."""
+    """The files named, and the NIfTI images in the folders named, by name without a suffix.
+
+    A fit's folder gives its parameters, derived quantities and axes, but not its diagnostics.
+    """
     images: dict[str, Path] = {}
     for source in map(Path, [sources] if isinstance(sources, str | Path) else sources):
         found = (
@@ -21,6 +24,12 @@ def named_images(sources: str | Sequence[str]) -> dict[str, Path]:
             if source.is_dir()
             else [source]
         )
+        if (source / "fit.json").is_file():
+            from dipy_cmm import load_fit
+
+            found = [
+                source / f"{name}.nii.gz" for name in (*load_fit(source).model.quantities, "evecs")
+            ]
         if not found:
             raise InputError(f"{source} holds no NIfTI images.")
         for path in found:
