@@ -1,0 +1,12 @@
+from .noise import NoiseEstimate as NoiseEstimate
+from .noise import measure_noise as measure_noise
+from .noise import sigma_from_b0 as sigma_from_b0
+from .noise import sigma_from_region as sigma_from_region
+from .outliers import expected_magnitude as expected_magnitude
+from .outliers import outlier_counts as outlier_counts
+from .outliers import outlying_measurements as outlying_measurements
+from .outliers import standardised_residuals as standardised_residuals
+from .selection import SELECTION_FILES as SELECTION_FILES
+from .selection import Selection as Selection
+from .selection import compare_fits as compare_fits
+from .selection import select_model as select_model

@@ -1,0 +1,174 @@
+"""Find the air in a scan, and measure its level and spread in each volume.
+
+Air is the darkest plateau of the mean image, if that behaves as noise does. Raw magnitudes of
+nothing are Rayleigh, with a mean of 1.91 standard deviations in every volume. Processing raises
+that ratio, so there air is known by a level that owes nothing to b or to the echo time.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_cmm.acquisition.table import REFERENCE_B, PGSETable
+
+RAYLEIGH_MEAN = float(np.sqrt(np.pi / 2))
+RAYLEIGH_SPREAD = float(np.sqrt(2 - np.pi / 2))
+_RAYLEIGH_SCATTER = RAYLEIGH_SPREAD / RAYLEIGH_MEAN
+# These give the floor to about 1%.
+FEWEST_VOXELS = 30
+FEWEST_SAMPLES = 2000
+
+
+class NoAirError(Exception):
+    """The voxels hold no usable noise. The message completes "The background …"."""
+
+
+class Air(NamedTuple):
+    """The mean and standard deviation of the air in each volume, and how many voxels gave them."""
+
+    level: NDArray
+    spread: NDArray
+    count: int
+
+    @property
+    def narrowing(self) -> NDArray:
+        """Each volume's spread over that of raw magnitudes with the same floor."""
+        return self.spread / self.level / _RAYLEIGH_SCATTER
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the air is Rayleigh, in all but a few volumes."""
+        doubt = 1 / np.sqrt(self.count)  # of one volume's narrowing
+        narrow = np.mean(self.narrowing < 0.9 - 2.5 * doubt)
+        return bool(narrow < 0.1 and self.narrowing.mean() > 0.92 - doubt / len(self.level) ** 0.5)
+
+
+def find_air(outside: NDArray, sample: NDArray, gtab: PGSETable) -> Air:
+    """Measure the air among the rows of `outside`. `sample` has rows from the whole object."""
+    blank = is_blank(outside)
+    rows = outside[~blank]
+    fewest = max(FEWEST_VOXELS, FEWEST_SAMPLES / len(gtab))
+    masked = NoAirError("is masked, zero-filled or thresholded")
+    too_small = NoAirError("is absent or too small")
+    if len(rows) < fewest:
+        raise masked if blank.sum() > len(rows) else too_small
+    plateau, relative = _darkest_plateau(rows, gtab)
+    # What a mask leaves of the air was chosen for its brightness, or lies in the object's ringing.
+    if blank.sum() > plateau.sum():
+        raise masked
+    if plateau.sum() < fewest:
+        raise too_small
+    air = measure_air(rows[plateau], sample, gtab)
+    if air.is_raw and _is_noise(relative[~plateau], gtab).sum() > plateau.sum() / 2:
+        raise NoAirError("has noise that varies across the image")
+    return air
+
+
+def measure_air(rows: NDArray, sample: NDArray, gtab: PGSETable) -> Air:
+    """Measure rows that should be air, and raise `NoAirError` if they are not."""
+    refuse_clipped(rows)
+    air = _without_ghosts(rows, gtab)
+    if not (air.level > 0).all() or not (air.spread > 0).all():
+        raise NoAirError("is blank in some volumes")
+    unweighted = gtab.bvals <= gtab.bvals.min() + REFERENCE_B
+    doubt = 1 / np.sqrt(air.count * unweighted.sum())
+    if np.median(air.narrowing) > 1.2:
+        raise NoAirError("is too uneven to be noise")
+    if air.is_raw and air.narrowing[unweighted].mean() > 0.9 - 3 * doubt:
+        return air
+    if not (_ignores_weighting(air, gtab, unweighted) and _is_floor_of(air, sample, gtab)):
+        raise NoAirError("is absent: even the darkest voxels hold signal")
+    return air
+
+
+def is_blank(rows: NDArray) -> NDArray[np.bool_]:
+    """The rows that are constant, mostly zero, or not finite."""
+    with np.errstate(invalid="ignore"):
+        extent = np.ptp(rows, axis=1)
+    return ~((extent > 0) & (extent < np.inf)) | ((rows == 0).mean(axis=1) > 0.5)
+
+
+def refuse_clipped(rows: NDArray) -> None:
+    """Raise if more samples sit at the bottom of the range than rounding would put there."""
+    values = rows.ravel()[:20_000]
+    distinct = np.unique(values)
+    if len(distinct) < 2:
+        raise NoAirError("is masked, zero-filled or thresholded")
+    if np.mean(values < 0) > 0.05:
+        raise NoAirError("has negative values, which magnitudes cannot have")
+    step = np.diff(distinct).min() * RAYLEIGH_MEAN / values.mean()  # in units of σ
+    if step > 1:
+        raise NoAirError("is rounded too coarsely to show the noise")
+    if np.mean(values <= max(distinct[0], 0)) > 0.01 + step**2 / 2:
+        raise NoAirError("is masked, zero-filled or thresholded")
+
+
+def _darkest_plateau(rows: NDArray, gtab: PGSETable) -> tuple[NDArray[np.bool_], NDArray]:
+    """Climb from the darkest rows to the first mode. Also gives the rows over its level."""
+    width = 1 + max(4 * _RAYLEIGH_SCATTER / np.sqrt(len(gtab)), 0.15)
+    means = rows @ np.sqrt(gtab.averages).astype(rows.dtype)
+    centre = np.sort(means)[max(len(rows) // 100, FEWEST_VOXELS // 3)]
+    for _ in range(10):
+        centre = np.median(means[means <= centre + abs(centre) * (width - 1)])
+    level = rows[means <= centre + abs(centre) * (width - 1)].mean(axis=0)
+    if not (level > 0).all():
+        raise NoAirError("is blank or negative in some volumes")
+    relative = rows / level
+    means = relative.mean(axis=1)
+    return (means < width) & (means > 2 - width), relative
+
+
+def _signal_pattern(gtab: PGSETable) -> NDArray:
+    """A unit vector over the volumes, along which any tissue differs from a constant."""
+    pattern = np.exp(-1e-3 * gtab.bvals)
+    pattern -= pattern.mean()
+    return (pattern / max(np.linalg.norm(pattern), 1e-9)).astype(np.float32)
+
+
+def _is_noise(relative: NDArray, gtab: PGSETable) -> NDArray[np.bool_]:
+    """The rows that look Rayleigh at a level of their own."""
+    scatter = _RAYLEIGH_SCATTER * relative.mean(axis=1)
+    flat = abs(relative @ _signal_pattern(gtab)) < 2 * scatter
+    return flat & (abs(relative.std(axis=1) - scatter) < 0.15 * scatter)
+
+
+def _without_ghosts(rows: NDArray, gtab: PGSETable) -> Air:
+    """Leave out the voxels that brighten at low b, as ghosts and the object's edge do."""
+    pattern = _signal_pattern(gtab)
+    kept = np.ones(len(rows), dtype=bool)
+    for _ in range(3):
+        centre = rows[kept].mean(axis=0)
+        weights = pattern / np.where(centre > 0, centre, np.inf)
+        ghostliness = rows @ weights - centre @ weights
+        # Ghosts only add, so the lower half of the scores shows the width of the clean ones.
+        low, middle = np.quantile(ghostliness[kept], [0.16, 0.5])
+        kept = ghostliness <= middle + 3.5 * (middle - low)
+    rows = rows[kept]
+    return Air(rows.mean(axis=0, dtype=float), rows.std(axis=0, ddof=1).astype(float), len(rows))
+
+
+def _ignores_weighting(air: Air, gtab: PGSETable, unweighted: NDArray) -> bool:
+    """Whether the level is constant, or changes with the spread as gain and averages make it."""
+    doubt = np.median(air.spread / air.level) / np.sqrt(air.count)
+    # The stated averages may have been of complex images or of magnitudes.
+    for level in np.log([air.level * np.sqrt(gtab.averages), air.level]):
+        excess = level[unweighted].mean() - np.median(level)
+        if level.std() < 0.05 + doubt and abs(excess) < 0.15 + 3 * doubt:
+            return True
+    level = np.log(air.level) - np.log(air.level).mean()
+    return bool(np.log(air.narrowing).std() < 0.3 * level.std() + 1 / np.sqrt(air.count)) and bool(
+        abs(level @ np.log(air.narrowing)) < 0.25 * level @ level
+    )
+
+
+def _is_floor_of(air: Air, sample: NDArray, gtab: PGSETable) -> bool:
+    """Whether a far brighter object never sinks below this level, as it would below fat."""
+    relative = sample[~is_blank(sample)] / air.level.astype(np.float32)
+    order = np.argsort(gtab.bvals, kind="stable")
+    bright = relative[relative[:, order[0]] > 3]
+    if len(bright) < 3 or np.median(bright[:, order[0]]) > 1e5:
+        return False
+    darkest = order[-max(len(order) // 10, 1) :]
+    doubt = np.median(air.spread / air.level) / np.sqrt(len(darkest))
+    return bool(np.quantile(bright[:, darkest].mean(axis=1), 0.1) > 0.8 - 2 * doubt)
