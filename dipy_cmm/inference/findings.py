@@ -1,0 +1,221 @@
+"""Tell the user what needs attention after a fit, and summarise its maps."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dipy_cmm.inference.misfit import residual_findings
+from dipy_cmm.models.estimator import Status
+from dipy_cmm.models.fit import CompartmentFit
+from dipy_cmm.models.model import CompartmentModel
+from dipy_cmm.models.uncertainty import ON_BOUND, Mark
+
+# Bounds that hold this share of the voxels get a sentence each, up to a number of sentences.
+_COMMON, _MAX_BOUND_SENTENCES = 0.05, 3
+
+
+class _Finding(NamedTuple):
+    voxels: int  # how many it affects, which sets its rank
+    text: str
+
+
+class _Contact(NamedTuple):
+    """One parameter on one bound."""
+
+    voxels: int
+    name: str
+    place: str
+    option: str  # empty if the bound cannot be moved
+
+
+def findings(fit: CompartmentFit, data: ArrayLike) -> list[str]:
+    """What needs attention in a fit, as sentences, with what affects most voxels first.
+
+    They cover voxels that were not fitted or did not converge, residuals that contradict the
+    noise or the model, values on bounds, and undetermined and leaning values. The options that
+    they name are those of ``dipy_fit_cmm``, and the models take the same ones as keywords.
+
+    Parameters
+    ----------
+    fit : CompartmentFit
+    data : (..., N) array_like
+        What was fitted. Only a few hundred voxels are read.
+
+    Returns
+    -------
+    list of str
+        Empty if nothing is amiss.
+    """
+    total = int(np.count_nonzero(fit.fitted))
+    found = list(_failures(fit, total))
+    if total:
+        found += [_Finding(total, text) for text in residual_findings(fit, data)]
+        found += [*_bounds(fit, total), *_doubts(fit, total)]
+    return [finding.text for finding in sorted(found, key=lambda finding: -finding.voxels)]
+
+
+def summary_table(fit: CompartmentFit) -> tuple[list[str], list[list[str]]]:
+    """The header and rows of text that describe each quantity over the fitted voxels.
+
+    The standard error is the median of those that are finite. The last three columns are shares
+    of the fitted voxels, and a value on a bound also counts as undetermined.
+    """
+    header = ["quantity", "unit", "median", "quartiles", "std. error"]
+    header += ["on a bound", "undetermined", "leaning"]
+    fitted, rows = np.flatnonzero(fit.fitted), []
+    for name, quantity in fit.model.quantities.items() if len(fitted) else ():
+        values, errors, marks = (
+            np.take(fit.maps[name + suffix], fitted) for suffix in ("", "_stderr", "_marks")
+        )
+        low, median, high = np.percentile(values, [25, 50, 75])
+        finite = errors[np.isfinite(errors)]
+        error = f"{np.median(finite):.2g}" if finite.size else "∞"
+        shares = [
+            _percent(np.count_nonzero(marks & mark), len(fitted))
+            for mark in (ON_BOUND, Mark.UNDETERMINED, Mark.LEANING)
+        ]
+        spread = f"{low:.4g} to {high:.4g}"
+        error = error if errors.any() else "fixed"
+        rows.append([name, quantity.unit, f"{median:.4g}", spread, error, *shares])
+    return header, rows
+
+
+def varying_parameters(model: CompartmentModel) -> list[str]:
+    """The signal's parameters that vary, without those that only repeat another."""
+    space = model.space
+    names = [n for n, slot in space.slot_of.items() if space.varies[slot] and n not in space.source]
+    fractions = [name for name in names if name.endswith("_fraction")]
+    return [name for name in names if len(fractions) != 2 or name != fractions[1]]
+
+
+def _percent(count: int, total: int) -> str:
+    """Never round a few to none, or nearly all to all."""
+    text = f"{count / total:.0%}"
+    if 0 < count < total:
+        return {"0%": "<1%", "100%": ">99%"}.get(text, text)
+    return text
+
+
+def _voxels(count: int, total: int) -> str:
+    return f"{count:,} voxel{'s' * (count != 1)} ({_percent(count, total)})"
+
+
+def _failures(fit: CompartmentFit, total: int) -> Iterator[_Finding]:
+    unusable = int(np.count_nonzero(fit.status & Status.UNUSABLE))
+    if unusable:
+        yield _Finding(
+            unusable,
+            f"No fit was made in {_voxels(unusable, total + unusable)}: there is no signal, too "
+            "few finite samples, or no usable value in a map that was given. The maps hold NaN "
+            "there.",
+        )
+    elif not total:
+        yield _Finding(0, "No voxel was fitted, as the mask is empty.")
+    unconverged = int(np.count_nonzero(fit.status & Status.NOT_CONVERGED))
+    if unconverged:
+        yield _Finding(
+            unconverged,
+            f"The search did not converge in {_voxels(unconverged, total)}. They hold the best "
+            f"values found, and have the flag {Status.NOT_CONVERGED:d} in the status map.",
+        )
+
+
+def _bounds(fit: CompartmentFit, total: int) -> Iterator[_Finding]:
+    contacts = sorted(_contacts(fit), reverse=True)
+    movable = [contact for contact in contacts if contact.option]
+    common = [c for c in movable[:_MAX_BOUND_SENTENCES] if c.voxels >= _COMMON * total]
+    for voxels, name, place, option in common:
+        text = f"{name} sits on {place} in {_voxels(voxels, total)}. To move it: {option}."
+        yield _Finding(voxels, text)
+    groups = (
+        (movable[len(common) :], "Also on a bound" if common else "On a bound"),
+        ([c for c in contacts if not c.option], "On a limit that cannot be moved"),
+    )
+    for group, opening in groups:
+        if group:
+            listed = "; ".join(
+                f"{c.name} on {c.place} in {_voxels(c.voxels, total)}" for c in group
+            )
+            advice = f" To move the first: {group[0].option}." if group[0].option else ""
+            yield _Finding(group[0].voxels, f"{opening}: {listed}.{advice}")
+
+
+def _contacts(fit: CompartmentFit) -> Iterator[_Contact]:
+    model = fit.model
+    for name, parameter in model.parameters.items():
+        marks = fit.maps[f"{name}_marks"]
+        if name in model.space.source or not (marks & ON_BOUND).any():
+            continue
+        if touching := np.count_nonzero(marks & Mark.AT_CEILING):
+            ceiling = f" ({parameter.ceiling})" if parameter.ceiling else ""
+            yield _Contact(int(touching), name, f"its ceiling{ceiling}", "")
+        for side, mark in enumerate((Mark.AT_LOWER_BOUND, Mark.AT_UPPER_BOUND)):
+            values = fit.maps[name][marks & mark > 0]
+            if not values.size:
+                continue
+            value = round(float(np.median(values)), 11)
+            if name.endswith("fraction") and value == 1:
+                continue  # the other fractions are reported as 0
+            amount = f"{value:g} {parameter.unit}".strip()
+            option = _wider(model, name, side, value)
+            place = f"its {('lower', 'upper')[side]} bound of {amount}" if option else amount
+            yield _Contact(values.size, name, place, option)
+
+
+def _wider(model: CompartmentModel, name: str, side: int, value: float) -> str:
+    """The option that moves a parameter's lower (0) or upper (1) bound away from `value`."""
+    parameters = model.parameters
+    bounds = {n: model.options.bounds.get(n, p.bounds) for n, p in parameters.items()}
+    low, high = parameters[name].limits
+    target = float(f"{np.clip(value * (0.5, 1.5)[side], low, high):.3g}")
+    # The ordering passes a lower bound up to the ceiling, so those beneath must move too.
+    names = [name]
+    for above in names if side == 0 else ():
+        names += [n for n, p in parameters.items() if p.ceiling == above and bounds[n][0] > target]
+    own = any(np.isclose(bounds[n][side], value, rtol=1e-6, atol=0) for n in names)
+    if value in (low, high) or not own or model.space.fixed.keys() & names:
+        return ""
+    ranges = {n: (target, bounds[n][1]) if side == 0 else (bounds[n][0], target) for n in names}
+    option = "--bounds " + " ".join(f"{n}={a:g},{b:g}" for n, (a, b) in ranges.items())
+    if side and model.with_options(tissue="in_vivo").parameters[name].bounds[1] > value * 1.001:
+        option += ", or --tissue in_vivo for living tissue"
+    return option
+
+
+def _doubts(fit: CompartmentFit, total: int) -> Iterator[_Finding]:
+    names = varying_parameters(fit.model)
+
+    def marked(mark: Mark) -> dict[str, int]:
+        return {n: int(np.count_nonzero(fit.maps[f"{n}_marks"] & mark)) for n in names}
+
+    leaning, undetermined = marked(Mark.LEANING), marked(Mark.UNDETERMINED)
+    loosest = max(undetermined, key=undetermined.__getitem__, default=None)
+    advice = ""
+    if loosest and undetermined[loosest] >= _COMMON * total:
+        example = f"--fixed {loosest}={np.nanmedian(fit.maps[loosest]):.2g}"
+        advice = f" A value known from elsewhere can be held, as in {example}."
+    for axis in fit.model.space.structure.axes:
+        undetermined[f"axis {axis + 1}"] = int(np.count_nonzero(np.isinf(fit.cone[..., axis])))
+    if any(leaning.values()):
+        yield _Finding(
+            max(leaning.values()),
+            f"Leaning on another parameter's bound: {_shares(leaning, total)}. Without that "
+            "bound, these values would move by more than their standard error.",
+        )
+    if any(undetermined.values()):
+        yield _Finding(
+            max(undetermined.values()),
+            f"Undetermined by the data, or on a bound: {_shares(undetermined, total)}. The "
+            f"standard errors of these values are infinite.{advice}",
+        )
+
+
+def _shares(counts: Mapping[str, int], total: int) -> str:
+    """Names by falling count, with those that round to the same share together."""
+    groups: dict[str, list[str]] = {}
+    for name in sorted(filter(counts.get, counts), key=lambda name: -counts[name]):
+        groups.setdefault(_percent(counts[name], total), []).append(name)
+    parts = [f"{', '.join(names)} in {share}" for share, names in groups.items()]
+    return "; ".join([f"{parts[0]} of the voxels", *parts[1:]])

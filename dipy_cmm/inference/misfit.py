@@ -1,0 +1,205 @@
+"""What a sample of a fit's residuals says about the model and the noise."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.acquisition.groups import shell_labels, timing_labels
+from dipy_cmm.acquisition.table import PGSETable
+from dipy_cmm.inference.outliers import expected_magnitude, standardised_residuals
+from dipy_cmm.models.fit import CompartmentFit
+
+_SAMPLE_VALUES = 120_000
+# A mean residual is reported if it is large enough to matter, in σ, and too large for chance.
+_SHELL_BIAS, _VOLUME_BIAS, _SIGNIFICANT = 0.35, 1.5, 4.5
+# Trial floors, in units of the spread, and the ln L per voxel that one of them must gain.
+_FLOOR_FACTORS = np.array([1, 2, 3, 4.5, 7])
+_FLOOR_VOXELS, _FLOOR_GAIN, _FLOOR_TOTAL_GAIN = 24, 0.5, 8.0
+
+
+class Sample(NamedTuple):
+    """Some voxels of a fit, and their data."""
+
+    fit: CompartmentFit
+    data: NDArray
+
+
+def voxels_at(fit: CompartmentFit, data: ArrayLike, flat_index: ArrayLike) -> Sample:
+    """The voxels at some C-order positions, with the model's maps cut to match.
+
+    The result has the shape of `flat_index`. Nothing else of `data` is read or copied.
+    """
+    model, data = fit.model, np.asarray(data)
+    if data.shape != (*fit.shape, len(model.gtab)):
+        raise InputError(
+            f"The fit is of data with shape {(*fit.shape, len(model.gtab))}, not {data.shape}."
+        )
+    index = np.unravel_index(np.asarray(flat_index, dtype=np.intp), (1, *fit.shape))
+    part, options = fit[None][index], model.options
+
+    def cut(value: Any) -> Any:
+        return value[None][index] if np.ndim(value) else value
+
+    changes = {"noise_floor": cut(options.noise_floor)}
+    changes["fixed"] = {name: cut(value) for name, value in options.fixed.items()}
+    if options.volume_sigma is not None or not options.sigma_is_per_volume(len(model.gtab)):
+        changes["sigma"] = cut(options.sigma)
+    if any(map(np.ndim, [options.noise_floor, options.sigma, *options.fixed.values()])):
+        part.model = model.with_options(**changes)
+    return Sample(part, data[None][index].astype(float))
+
+
+def spread_sample(fit: CompartmentFit, data: ArrayLike, count: int | None = None) -> Sample:
+    """Up to `count` fitted voxels, always the same ones, as a (voxels, 1) grid.
+
+    The second axis keeps a map of σ from being taken for one value per volume.
+    """
+    fitted = np.flatnonzero(fit.fitted)
+    count = count or max(_SAMPLE_VALUES // len(fit.model.gtab), 30)
+    if len(fitted) > count:
+        fitted = np.sort(np.random.default_rng(0).choice(fitted, count, replace=False))
+    return voxels_at(fit, data, fitted[:, None])
+
+
+def shell_groups(gtab: PGSETable) -> NDArray[np.intp]:
+    """Label the measurements of each shell at each timing, by rising Δ and then b."""
+    timings = timing_labels(gtab)
+    shells = np.zeros_like(timings)
+    for timing in np.unique(timings):
+        shells[timings == timing] = shell_labels(gtab, timings == timing)
+    return np.unique(timings * len(gtab) + shells, return_inverse=True)[1]
+
+
+def group_means(values: NDArray, labels: NDArray) -> tuple[NDArray, NDArray]:
+    """The mean and number of the finite (..., N) values under each measurement's label."""
+    values = values.reshape(-1, len(labels))
+    finite = np.isfinite(values)
+    counts = np.bincount(labels, finite.sum(axis=0))
+    sums = np.bincount(labels, values.sum(axis=0, where=finite))
+    return sums / np.where(counts > 0, counts, np.nan), counts
+
+
+def residual_findings(fit: CompartmentFit, data: ArrayLike) -> list[str]:
+    """A sentence for each way in which the residuals contradict the noise or the model."""
+    sample = spread_sample(fit, data)
+    residuals = standardised_residuals(*sample)
+    relative = (sample.data - expected_magnitude(sample.fit)) / sample.fit.baseline_signal()
+    # Noise-free data drives σ to nothing, and then rounding looks like structure.
+    if np.median(sample.fit.rmse) < 1e-5:
+        return []
+    volumes = _outlying(residuals)
+    sentences = [_wrong_sigma(sample), _hidden_floor(sample), _volumes(volumes, relative)]
+    residuals[..., volumes] = relative[..., volumes] = np.nan
+    sentences += [_structure(fit.model.gtab, residuals, relative), _ignored_floor(sample)]
+    return [sentence for sentence in sentences if sentence]
+
+
+def _biased(residuals: NDArray, labels: NDArray, least: float) -> tuple[NDArray, NDArray]:
+    means, counts = group_means(residuals, labels)
+    return means, (abs(means) > least) & (abs(means) * np.sqrt(counts) > _SIGNIFICANT)
+
+
+def _outlying(residuals: NDArray) -> NDArray[np.intp]:
+    """The volumes that alone lie off the fit throughout the image, the worst first."""
+    n_volumes = residuals.shape[-1]
+    means, biased = _biased(residuals, np.arange(n_volumes), _VOLUME_BIAS)
+    biased &= abs(means) > 8 * np.median(abs(np.nan_to_num(means)))
+    # In a handful of voxels, a bad volume cannot be told from a bad sample.
+    volumes = np.flatnonzero(biased & (len(residuals) >= 10))
+    return volumes[np.argsort(-abs(means[volumes]))]
+
+
+def _volumes(volumes: NDArray, relative: NDArray) -> str:
+    if not len(volumes):
+        return ""
+    offsets = group_means(relative, np.arange(relative.shape[-1]))[0]
+    listed = ", ".join(f"{v + 1} ({offsets[v]:+.1%} of S0)" for v in volumes[:5])
+    more = f" and {len(volumes) - 5} more" if len(volumes) > 5 else ""
+    return (
+        f"Volumes that lie off the fit throughout the image, counted from 1: {listed}{more}. "
+        "Look at them for artefacts, and check their rows of the acquisition table."
+    )
+
+
+def _structure(gtab: PGSETable, residuals: NDArray, relative: NDArray) -> str:
+    groups = shell_groups(gtab)
+    means, biased = _biased(residuals, groups, _SHELL_BIAS)
+    if not biased.any():
+        return ""
+    worst = np.argmax(np.where(biased, abs(means), 0))
+    rows = groups == worst
+    where = f"b = {gtab.bvals[rows].mean():.0f} s/mm²"
+    if gtab.has_timing and gtab.big_delta[rows].any():
+        where += f", Δ = {gtab.big_delta[rows].mean() * 1e3:.3g} ms"
+    offset = group_means(relative, groups)[0][worst]
+    return (
+        f"The residuals are structured: the fit misses {biased.sum()} of {len(biased)} shells. At "
+        f"worst ({where}) the data lies {abs(means[worst]):.1f} σ, or {abs(offset):.1%} of S0, "
+        f"{'above' if means[worst] > 0 else 'below'} it. The standard errors leave out this "
+        "misfit. Compare other models, by naming several after --model."
+    )
+
+
+def _wrong_sigma(sample: Sample) -> str:
+    fit, model = sample.fit, sample.fit.model
+    if model.options.sigma_free:
+        return ""
+    ratio = np.median(fit.misfit)
+    freedom = np.maximum(fit.n_samples - model.n_parameters, 1).sum()
+    if abs(ratio - 1) < max(0.2, _SIGNIFICANT / np.sqrt(freedom)):
+        return ""
+    opening = f"The residuals are {ratio:.2g} times the σ that was assumed"
+    if ratio > 1:
+        return (
+            f"{opening}, and the standard errors were widened to match. Either the model misses "
+            "part of the signal or σ is too small (--sigma)."
+        )
+    advice = "σ is too large (--sigma)."
+    if model.options.noise_floor is None:
+        advice = (
+            "if the magnitudes were averaged, filtered or denoised, give the raw images' σ as "
+            f"--noise_floor. Otherwise {advice}"
+        )
+    return f"{opening}, so the standard errors are too wide: {advice}"
+
+
+def _hidden_floor(sample: Sample) -> str:
+    """A fit hides a raised floor in its parameters, so only refitting with one reveals it."""
+    options = sample.fit.model.options
+    if not options.sigma_free or options.noise_floor is not None:
+        return ""
+    count = len(sample.data)
+    some = np.linspace(0, count - 1, min(count, _FLOOR_VOXELS)).astype(int)
+    fit, data = voxels_at(*sample, np.tile(some, (len(_FLOOR_FACTORS), 1)))
+    floors = _FLOOR_FACTORS[:, None] * fit.sigma
+    trial = fit.model.with_options(noise_floor=floors).fit(data, n_jobs=1, progress=False)
+    gains = np.nan_to_num(trial.log_likelihood - trial.log_likelihood[0])
+    best = gains.sum(axis=1).argmax()
+    if np.median(gains[best]) < _FLOOR_GAIN or gains[best].sum() < _FLOOR_TOTAL_GAIN:
+        return ""
+    return (
+        f"The signal levels off about {_FLOOR_FACTORS[best]:g} times higher than the noise floor "
+        "that its spread implies. If the magnitudes were averaged, filtered or denoised, the maps "
+        "are biased: give the raw images' σ as --noise_floor (the fit suggests roughly "
+        f"{float(f'{np.median(floors[best]):.2g}'):g}). Otherwise the model lacks a slowly "
+        "decaying pool."
+    )
+
+
+def _ignored_floor(sample: Sample) -> str:
+    model = sample.fit.model
+    if model.options.noise != "gaussian" or model.options.noise_floor is not None:
+        return ""
+    if model.options.baseline == "b0" and model.options.sigma_free:
+        noise = sample.fit.rmse[..., None] * sample.fit.baseline_signal()
+    else:
+        noise = sample.fit.sigma[..., None] / model.options.precision(model.gtab)
+    share = np.mean(sample.fit.predict() < 2 * noise)
+    if share < 0.05 or (sample.data < 0).mean() > 0.001:  # signed data has no floor
+        return ""
+    return (
+        f"{share:.0%} of the measurements are within 2 σ of zero, where least squares takes the "
+        "noise floor for signal. --noise rician does not."
+    )
