@@ -185,6 +185,13 @@ def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Iterable[o
         csv.writer(file).writerows(map(_inert, row) for row in (header, *rows))
 
 
+def aligned(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A table as lines of text in columns, for the terminal."""
+    cells = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
 def _count_cells(text: str) -> int:
     """An estimate that holds no cell in memory. Blanks count once a run."""
     is_blank = np.frombuffer(text.encode(), np.uint8) <= ord(" ")

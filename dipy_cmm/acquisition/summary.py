@@ -5,6 +5,7 @@ from dipy.core.gradients import GradientTable
 from numpy.typing import ArrayLike, NDArray
 
 from dipy_cmm._support.errors import InputError
+from dipy_cmm._support.text import aligned
 from dipy_cmm.acquisition.groups import (
     SHELL_TOLERANCE,
     baseline_labels,
@@ -48,15 +49,12 @@ def summary_table(gtab: GradientTable) -> tuple[list[str], list[list[str]]]:
 def describe(gtab: GradientTable) -> str:
     """A few lines of text that show an acquisition's timings, echo times and shells."""
     gtab = as_pgse_table(gtab)
-    header, rows = summary_table(gtab)
-    widths = [max(len(row[index]) for row in (header, *rows)) for index in range(len(header) - 1)]
     title = f"{len(gtab)} measurements"
     if gtab.has_timing:
         title += f", gradients up to {gtab.strength.max() * 1e3:.0f} mT/m"
     if (gtab.averages != 1).any():
         title += f", {_span(gtab.averages, 0)} averages"
-    lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in (header, *rows)]
-    return "\n".join([title, *lines])
+    return f"{title}\n{aligned(*summary_table(gtab))}"
 
 
 def select_measurements(

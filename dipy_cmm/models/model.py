@@ -192,10 +192,14 @@ class CompartmentModel(ReconstModel):
 
     @cached_property
     def estimator(self) -> Estimator:
-        """The default search. Asking for it refuses a model that the table cannot determine."""
+        """The default search."""
         refuse_undeterminable(self)
         n_fitted = self.n_parameters - self.options.sigma_free
         return Estimator(self.layout, self.space, planned_starts(self.space), True, n_fitted)
+
+    def check(self) -> None:
+        """Raise what `fit` would, if the acquisition cannot determine this model."""
+        _ = self.estimator
 
     @cached_property
     def _signal_layout(self) -> Layout:

@@ -134,7 +134,7 @@ def find_acquisition(
     affine = options.pop("affine", None)
     lists, words = _sorted_options(options)
     files = [file for path in _as_list(paths) for file in expand(path)]
-    for file in filter(_is_image, files):
+    for file in filter(is_image, files):
         raise InputError(f"{file} is an image, but only acquisition files are needed here.")
     sidecar, *more = lists.pop("sidecar", [None])
     given = {key: given_column(key, v[0] if len(v) == 1 else v) for key, v in lists.items()}
@@ -159,17 +159,18 @@ def _sorted_options(options: dict[str, Any]) -> tuple[dict[str, list[Any]], dict
     return lists, {name: options.get(name) for name in _WORDS}
 
 
-def _is_image(path: Path) -> bool:
+def is_image(path: Path) -> bool:
+    """Whether a file's name is that of an image, as opposed to a table."""
     return bool(_IMAGE.search(path.name))
 
 
 def _parts(files: list[Path]) -> tuple[list[tuple[Path, list[Path]]], Path | None]:
     """Group one subject's files into images with their acquisitions, and a mask."""
-    if not _is_image(files[0]):
+    if not is_image(files[0]):
         raise InputError(f"The first file must be a NIfTI image, but it is {files[0]}.")
     parts: list[tuple[Path, list[Path]]] = []
     for file in files:
-        if _is_image(file):
+        if is_image(file):
             parts.append((file, []))
         else:
             parts[-1][1].append(file)

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml setup.py $(wildcard dipy_cmm/*/*.pyx dipy_cmm/*/*.pxi)
+
+.PHONY: demo test lint benchmark validation reference clean
+
+demo: $(VENV)/with-base
+	$(BIN)/dipy_cmm_simulate --out_dir demo/heart --force
+	$(BIN)/dipy_fit_cmm demo/heart/dwi.nii.gz demo/heart/dwi.scheme demo/heart/mask.nii.gz \
+		--model cylinder-pancake --truth demo/heart/truth --out_dir demo/maps --force
+
+test: $(VENV)/with-test
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: $(VENV)/with-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint dipy_cmm/*/*.pyx dipy_cmm/*/*.pxi
+	$(BIN)/mypy
+
+benchmark: $(VENV)/with-test
+	$(BIN)/python benchmarks/run.py
+
+validation: $(VENV)/with-test
+	$(BIN)/python benchmarks/validation
+
+reference: $(VENV)/with-base
+	$(BIN)/python doc/make_reference.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/with-base: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/with-test: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[test,lint]"
+	touch $(VENV)/with-base $@
+
+clean:
+	rm -rf $(VENV) build dist demo *.egg-info dipy_cmm/*/*.so

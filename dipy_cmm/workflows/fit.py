@@ -1,0 +1,161 @@
+"""The dipy_fit_cmm command."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dipy_cmm._support.errors import choose
+from dipy_cmm._support.staging import refuse_existing
+from dipy_cmm.workflows.base import Flow
+from dipy_cmm.workflows.inputs import acquisition_options, find_scans
+
+if TYPE_CHECKING:
+    from dipy_cmm.workflows.fit_plan import Plan
+
+
+class FitFlow(Flow):
+    @classmethod
+    def get_short_name(cls) -> str:
+        return "cmm"
+
+    @acquisition_options
+    def run(
+        self,
+        input_files: list[str],
+        *,
+        model: list[str] | str = "cylinder-pancake",
+        bounds: list[str] | None = None,
+        fixed: list[str] | None = None,
+        ties: list[str] | None = None,
+        tissue: str = "ex_vivo",
+        noise: str = "rician",
+        baseline: str = "per_te",
+        sigma: str | None = None,
+        noise_floor: str | None = None,
+        background: str | None = None,
+        shells: list[float] | None = None,
+        diffusion_times: list[float] | None = None,
+        criterion: str = "aic",
+        folds: int = 0,
+        mcmc: bool = False,
+        mcmc_method: str = "adaptive",
+        seed: int = 0,
+        truth: str | None = None,
+        no_report: bool = False,
+        n_jobs: int = -1,
+        scheduler: str | None = None,
+        out_dir: str = "",
+        **acquisition: Any,
+    ) -> None:
+        """Fit compartment models of cell size, cell fraction and orientation.
+
+        Writes each parameter with its standard error, the axes, peaks.pam5 for tracking,
+        fit.json and report.html. With several models each gets a subfolder, beside selection/.
+
+        Parameters
+        ----------
+        input_files : variable string
+            {scan_files}
+        model : variable string, optional
+            One or more models, such as cylinder-pancake or zeppelin-sphere. heart and breast
+            stand for each paper's set, and ic=cylinder,ec=zeppelin makes a combination.
+        bounds : variable string, optional
+            As in ic_radius=2,15 ec_diffusivity=1e-3,3e-3. Units are mm²/s, µm and s.
+        fixed : variable string, optional
+            As in ec_diffusivity=2e-3 or ic_radius=radius.nii.gz.
+        ties : variable string, optional
+            As in ic_diffusivity=ec_diffusivity, or the tortuosity
+            "ec_diffusivity2=ec_diffusivity*(1-ic_fraction)".
+        tissue : string, optional
+            ex_vivo or in_vivo, which selects the default bounds.
+        noise : string, optional
+            rician, or gaussian for least squares.
+        baseline : string, optional
+            per_te fits S0 at each echo time, b0 divides by the mean b=0 signal, and t2 fits S0
+            and T2.
+        sigma : string, optional
+            The noise of one acquisition: a number, a map, a text file with one value per volume,
+            b0 to take it from repeated b=0 volumes, or fit to estimate it in each voxel. By
+            default it is measured from the background, if there is one.
+        noise_floor : string, optional
+            For averaged, filtered or denoised images: the raw images' σ, as a number or a map.
+            By default it is measured from the background.
+        background : string, optional
+            A mask of an empty region, to measure the noise in. By default the air is found.
+        shells : variable float, optional
+            Fit only these b-values, in s/mm².
+        diffusion_times : variable float, optional
+            Fit only these Δ, in s or ms.
+        criterion : string, optional
+            aic or bic, to choose among several models.
+        folds : int, optional
+            Also cross-validate each model, with this many folds.
+        mcmc : bool, optional
+            Also sample each voxel's posterior. This takes about 100 times as long as the fit.
+        mcmc_method : string, optional
+            adaptive, or paper for the settings of Bailey 2017.
+        seed : int, optional
+            Of the sampler and the folds.
+        truth : string, optional
+            The truth folder from dipy_cmm_simulate. Prints the errors against it.
+        no_report : bool, optional
+            Write no report.html.
+        n_jobs : int, optional
+            Number of threads; -1 is every core.
+        scheduler : string, optional
+            The address of a Dask scheduler to fit on.
+        out_dir : string, optional
+            Output folder. Several subjects get a subfolder each.
+        {acquisition_options}
+
+        References
+        ----------
+        Farzi et al., IEEE Trans Med Imaging 2021, doi 10.1109/TMI.2021.3097907.
+
+        Bailey et al., NMR Biomed 2017, doi 10.1002/nbm.3679.
+        """
+        from dipy_cmm.inference.selection import CRITERIA
+        from dipy_cmm.models.sampling import METHODS
+        from dipy_cmm.simulation.scoring import load_truth
+        from dipy_cmm.workflows.fit_plan import Plan, Request
+        from dipy_cmm.workflows.fit_study import Study
+
+        request = Request(
+            model=model,
+            noise=noise,
+            baseline=baseline,
+            tissue=tissue,
+            bounds=bounds,
+            fixed=fixed,
+            ties=ties,
+            sigma=sigma,
+            noise_floor=noise_floor,
+            background=background,
+            shells=shells,
+            diffusion_times=diffusion_times,
+        )
+        plans = [Plan.make(request, scan) for scan in find_scans(input_files, **acquisition)]
+        study = Study(
+            say=self.say,
+            criterion=choose("criterion", criterion, CRITERIA),
+            folds=folds,
+            sampler=choose("sampling method", mcmc_method, METHODS) if mcmc else None,
+            seed=seed,
+            truth=None if truth is None else load_truth(truth, plans[0].scan.shape),
+            report=not no_report,
+            parallel={"n_jobs": n_jobs, "scheduler": scheduler},
+        )
+
+        def outputs(plan: "Plan") -> tuple[Path, list[str]]:
+            folder = Path(out_dir or ".", plan.scan.name)
+            return folder, study.replaced_files(plan, folder)
+
+        if not self._force_overwrite:
+            for plan in plans:
+                refuse_existing(*outputs(plan))
+        for plan in plans:
+            start = time.perf_counter()
+            folder, names = outputs(plan)
+            with self.outputs(folder, names) as staging:
+                study.run(plan, staging)
+            self.say(f"Saved in {folder} after {time.perf_counter() - start:.1f} s.")

@@ -1,0 +1,139 @@
+"""Everything that dipy_fit_cmm settles about one subject before it reads the voxels."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm._support.images import check_same_grid, load_map, load_mask
+from dipy_cmm.acquisition.formats import read_values
+from dipy_cmm.acquisition.scan import Scan
+from dipy_cmm.acquisition.summary import select_measurements
+from dipy_cmm.inference.noise import measure_noise, sigma_from_b0
+from dipy_cmm.models.model import CompartmentModel
+from dipy_cmm.workflows.inputs import is_image
+from dipy_cmm.workflows.model_options import Words, build_models, number_or_map, parse_constraints
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `FitFlow.run` that choose the models, the measurements and the noise."""
+
+    model: Words
+    noise: str
+    baseline: str
+    tissue: str
+    bounds: Words
+    fixed: Words
+    ties: Words
+    sigma: str | float | None
+    noise_floor: str | float | None
+    background: str | None
+    shells: list[float] | None
+    diffusion_times: list[float] | None
+
+    @property
+    def sigma_method(self) -> str | None:
+        """The word given for `sigma`, if it names a way to find σ."""
+        word = str(self.sigma).lower()
+        return word if word in ("fit", "b0") else None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A subject's measurements and models, all checked.
+
+    Attributes
+    ----------
+    rows : (N,) array of bool
+        The measurements to fit.
+    models : list of CompartmentModel
+        With the noise that the user stated, but none that is still to be measured.
+    """
+
+    request: Request
+    scan: Scan
+    rows: NDArray[np.bool_]
+    models: list[CompartmentModel]
+    background: NDArray[np.bool_] | None
+
+    @classmethod
+    def make(cls, request: Request, scan: Scan) -> Self:
+        """Raise now for any mistake that can be seen without the data."""
+        read_map = partial(_read_map, scan)
+        noise: dict[str, Any] = {}
+        if request.sigma is not None and not request.sigma_method:
+            noise["sigma"] = number_or_map("--sigma", request.sigma, partial(_read_sigma, scan))
+        if request.noise_floor is not None:
+            noise["noise_floor"] = number_or_map("--noise_floor", request.noise_floor, read_map)
+        models = build_models(
+            request.model,
+            scan.gtab,
+            parse_constraints(request.bounds, request.fixed, request.ties, read_map),
+            noise=request.noise,
+            baseline=request.baseline,
+            tissue=request.tissue,
+            **noise,
+        )
+        rows = select_measurements(scan.gtab, request.shells, _in_seconds(request, scan))
+        if not rows.all():
+            models = [model.subset(rows) for model in models]
+        for model in models:
+            model.check()
+        mask, background = scan.mask, None
+        if mask is not None and not mask.any():
+            raise InputError(f"The mask {scan.mask_file} is empty.")
+        if request.background is not None:
+            background = load_mask(request.background, scan.shape, scan.affine)
+        return cls(request, scan, rows, models, background)
+
+    def with_noise(self, data: NDArray) -> tuple[list[CompartmentModel], list[str]]:
+        """The models with the noise that `data` shows, and sentences on where it came from."""
+        given, gtab, mask = self.models[0].options, self.models[0].gtab, self.scan.mask
+        if self.request.sigma_method == "b0":
+            options: dict[str, Any] = {"sigma": sigma_from_b0(data, gtab, mask=mask)}
+            notes = [f"Noise σ = {options['sigma']:.4g}, from repeated b=0 volumes."]
+        elif given.sigma is not None:
+            return self.models, ["The noise σ is as given."]
+        elif self.request.sigma_method or given.noise_floor is not None:
+            return self.models, ["The noise σ is estimated in each voxel."]
+        elif given.noise == "gaussian" and self.background is None:
+            return self.models, ["Least squares: σ follows from each voxel's residuals."]
+        else:
+            estimate = measure_noise(data, gtab, mask=mask, background=self.background)
+            options, notes = estimate.options, estimate.notes
+        return [model.with_options(**options) for model in self.models], notes
+
+
+def _read_map(scan: Scan, path: str) -> NDArray:
+    if not Path(path).is_file():
+        raise InputError(f"{path!r} is neither a number nor an existing file.")
+    values, affine = load_map(path)
+    check_same_grid(path, values.shape, affine, scan.shape, scan.affine)
+    if values.size != np.prod(scan.shape[:3]):
+        raise InputError(f"{path} has shape {values.shape}, but a map is one volume.")
+    return values.reshape(scan.shape[:3])
+
+
+def _read_sigma(scan: Scan, path: str) -> NDArray | float:
+    if is_image(Path(path)) or not Path(path).is_file():
+        return _read_map(scan, path)
+    values = read_values(path).values
+    if len(values) not in (1, len(scan.gtab)):
+        raise InputError(
+            f"{path} has {len(values)} values, but there are {len(scan.gtab)} volumes."
+        )
+    return values if len(values) > 1 else float(values[0])
+
+
+def _in_seconds(request: Request, scan: Scan) -> NDArray | None:
+    """A diffusion time far beyond the longest in the table was typed in ms."""
+    if not request.diffusion_times:
+        return None
+    times = np.array(request.diffusion_times, dtype=float)
+    longest = scan.gtab.big_delta.max() if scan.gtab.has_timing else np.inf
+    return np.where(times > 3 * longest, times / 1e3, times)

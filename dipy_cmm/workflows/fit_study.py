@@ -1,0 +1,162 @@
+"""What dipy_fit_cmm does with one subject: fit, say what it found, and write."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm._support.text import aligned
+from dipy_cmm.acquisition.summary import describe
+from dipy_cmm.inference.findings import findings, summary_table
+from dipy_cmm.inference.outliers import outlier_counts
+from dipy_cmm.inference.selection import SELECTION_FILES, Selection, compare_fits
+from dipy_cmm.models import storage
+from dipy_cmm.models.fit import CompartmentFit
+from dipy_cmm.models.model import CompartmentModel
+from dipy_cmm.models.posterior import Posterior
+from dipy_cmm.simulation.scoring import error_table
+from dipy_cmm.workflows.fit_plan import Plan
+
+REPORT = "report.html"
+SELECTION = "selection"
+_UNMIXED_RHAT = 1.1
+
+
+@dataclass(frozen=True)
+class Study:
+    """The options of `FitFlow.run` that choose the analyses and the outputs."""
+
+    say: Callable[[str], None]
+    criterion: str
+    folds: int
+    sampler: str | None
+    seed: int
+    truth: dict[str, NDArray] | None
+    report: bool
+    parallel: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.folds < 0 or self.folds == 1 or self.seed < 0:
+            raise InputError("--folds must be at least 2, and --seed at least 0.")
+
+    @staticmethod
+    def _subfolder(plan: Plan, model: CompartmentModel) -> Path:
+        return Path(model.name if len(plan.models) > 1 else "")
+
+    def replaced_files(self, plan: Plan, folder: Path) -> list[str]:
+        """What a run takes the place of, relative to `folder`."""
+        names = [Path(REPORT)]
+        for model in plan.models:
+            subfolder = self._subfolder(plan, model)
+            names += [subfolder / n for n in storage.replaced_files(model, folder / subfolder)]
+        if len(plan.models) > 1:
+            names += [Path(SELECTION, name) for name in SELECTION_FILES]
+        return list(map(str, names))
+
+    def run(self, plan: Plan, folder: Path) -> None:
+        """Fit a subject, and write into the empty `folder`."""
+        scan, mask = plan.scan, plan.scan.mask
+        size = " × ".join(map(str, scan.shape[:3]))
+        acquisition = describe(plan.models[0].gtab)
+        self.say("\n".join([f"{scan.images[0].path}: {size} voxels, {acquisition}", *scan.notes]))
+        data = scan.load(plan.rows)
+        models, notes = plan.with_noise(data)
+        notes = [*notes, *filter(None, [scan.direction_warning(data, plan.rows)])]
+        self.say("\n".join(notes))
+
+        fits, found, posteriors = [], {}, {}
+        for model in models:
+            start = time.perf_counter()
+            fit = model.fit(data, mask=mask, **self.parallel)
+            if not fit.fitted.any():
+                raise InputError(f"No voxel of {scan.images[0].path} has a signal to fit.")
+            found[model.name] = findings(fit, data)
+            self._say_results(fit, found[model.name], time.perf_counter() - start)
+            extra = self._diagnostic_maps(fit, data)
+            if self.sampler:
+                posteriors[model.name] = self._sample(model, data, mask)
+                extra |= _posterior_maps(posteriors[model.name])
+            subfolder = folder / self._subfolder(plan, model)
+            subfolder.mkdir(exist_ok=True)
+            storage.write_fit(fit, subfolder, scan.affine, extra)
+            fits.append(fit)
+
+        selection = self._select(fits, folder / SELECTION, scan.affine) if len(fits) > 1 else None
+        if self.report:
+            from dipy_cmm.report.fit import write_fit_report
+
+            write_fit_report(
+                folder / REPORT,
+                fits,
+                data,
+                scan.affine,
+                title=" ".join([scan.name, scan.images[0].path.name]).strip(),
+                notes=[*scan.notes, *notes],
+                findings=found,
+                selection=selection,
+                posteriors=posteriors or None,
+            )
+
+    def _say_results(self, fit: CompartmentFit, found: list[str], seconds: float) -> None:
+        lines = [
+            f"{fit.model.name}: {np.count_nonzero(fit.fitted):,} voxels in {seconds:.1f} s, "
+            f"median rmse {np.nanmedian(fit.rmse):.4f}",
+            aligned(*summary_table(fit)),
+            *(f"- {sentence}" for sentence in found),
+        ]
+        if self.truth is not None:
+            lines += ["Errors against the truth:", aligned(*error_table(fit, self.truth))]
+        self.say("\n".join(lines))
+
+    def _diagnostic_maps(self, fit: CompartmentFit, data: NDArray) -> dict[str, NDArray]:
+        maps: dict[str, NDArray] = {
+            "outliers": outlier_counts(fit, data, n_jobs=self.parallel["n_jobs"])
+        }
+        if fit.model.space.structure.axes and any(n.endswith("fa") for n in fit.derived):
+            maps["color_fa"] = fit.color_fa()
+        if self.folds:
+            from dipy_cmm.inference.cross_validation import cross_validate
+
+            maps["cv_rmse"] = cross_validate(
+                fit.model, data, mask=fit.fitted, folds=self.folds, seed=self.seed, **self.parallel
+            ).rmse
+            self.say(f"Cross-validated median rmse: {np.nanmedian(maps['cv_rmse']):.4f}")
+        return maps
+
+    def _sample(self, model: CompartmentModel, data: NDArray, mask: NDArray | None) -> Posterior:
+        posterior = model.sample(
+            data, mask=mask, seed=self.seed, method=str(self.sampler), **self.parallel
+        )
+        least = np.fmin.reduce(list(posterior.ess.values()))
+        unmixed = np.count_nonzero(np.fmax.reduce(list(posterior.rhat.values())) > _UNMIXED_RHAT)
+        self.say(
+            f"Posterior: the worst quantity has a median of {np.nanmedian(least):.0f} effective "
+            f"samples, and R-hat exceeds {_UNMIXED_RHAT} in {unmixed:,} voxels."
+        )
+        return posterior
+
+    def _select(self, fits: list[CompartmentFit], folder: Path, affine: NDArray) -> Selection:
+        selection = compare_fits(fits, self.criterion)
+        folder.mkdir()
+        selection.write(folder, affine)
+        best = selection.best[selection.best >= 0]
+        rows = [
+            [str(i), name, f"{np.mean(best == i):.1%}"] for i, name in enumerate(selection.names)
+        ]
+        table = aligned(["index", "model", "voxels won"], rows)
+        self.say(f"Best model by {self.criterion.upper()}:\n{table}")
+        return selection
+
+
+def _posterior_maps(posterior: Posterior) -> dict[str, NDArray]:
+    maps = {}
+    for name in posterior.names:
+        maps[f"{name}_posterior_low"], maps[f"{name}_posterior_high"] = posterior.interval(name)
+        for summary in ("mean", "ess", "rhat"):
+            maps[f"{name}_posterior_{summary}"] = getattr(posterior, summary)[name]
+    return maps
