@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from dipy_cmm.inference.misfit import residual_findings
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.inference.misfit import residual_findings, spread_sample
 from dipy_cmm.models.estimator import Status
 from dipy_cmm.models.fit import CompartmentFit
 from dipy_cmm.models.model import CompartmentModel
@@ -27,10 +28,11 @@ class _Contact(NamedTuple):
     voxels: int
     name: str
     place: str
-    option: str  # empty if the bound cannot be moved
+    option: str = ""  # empty if the bound cannot be moved
+    undetected: bool = False  # whether its compartment is absent from most of these voxels
 
 
-def findings(fit: CompartmentFit, data: ArrayLike) -> list[str]:
+def findings(fit: CompartmentFit, data: ArrayLike, mask: ArrayLike | None = None) -> list[str]:
     """What needs attention in a fit, as sentences, with what affects most voxels first.
 
     They cover voxels that were not fitted or did not converge, residuals that contradict the
@@ -42,16 +44,25 @@ def findings(fit: CompartmentFit, data: ArrayLike) -> list[str]:
     fit : CompartmentFit
     data : (..., N) array_like
         What was fitted. Only a few hundred voxels are read.
+    mask : (...) array_like, optional
+        Speak only of these voxels. Of several models, each is best judged where it was
+        selected: ``selection.best == index``.
 
     Returns
     -------
     list of str
         Empty if nothing is amiss.
     """
+    if mask is not None:
+        mask = np.nan_to_num(mask) != 0
+        if mask.shape != fit.shape:
+            raise InputError(f"The mask has shape {mask.shape}, but the fit's is {fit.shape}.")
+    sample = spread_sample(fit, data, mask)
+    fit = fit if mask is None else fit[mask]
     total = int(np.count_nonzero(fit.fitted))
     found = list(_failures(fit, total))
     if total:
-        found += [_Finding(total, text) for text in residual_findings(fit, data)]
+        found += [_Finding(total, text) for text in residual_findings(sample)]
         found += [*_bounds(fit, total), *_doubts(fit, total)]
     return [finding.text for finding in sorted(found, key=lambda finding: -finding.voxels)]
 
@@ -125,21 +136,27 @@ def _failures(fit: CompartmentFit, total: int) -> Iterator[_Finding]:
 def _bounds(fit: CompartmentFit, total: int) -> Iterator[_Finding]:
     contacts = sorted(_contacts(fit), reverse=True)
     movable = [contact for contact in contacts if contact.option]
-    common = [c for c in movable[:_MAX_BOUND_SENTENCES] if c.voxels >= _COMMON * total]
-    for voxels, name, place, option in common:
+    # Moving a bound is no help where the compartment is absent.
+    common = [c for c in movable if c.voxels >= _COMMON * total and not c.undetected]
+    common = common[:_MAX_BOUND_SENTENCES]
+    for voxels, name, place, option, _ in common:
         text = f"{name} sits on {place} in {_voxels(voxels, total)}. To move it: {option}."
         yield _Finding(voxels, text)
-    groups = (
-        (movable[len(common) :], "Also on a bound" if common else "On a bound"),
-        ([c for c in contacts if not c.option], "On a limit that cannot be moved"),
-    )
-    for group, opening in groups:
+    rest = [contact for contact in movable if contact not in common]
+    groups = {
+        "On a bound": [c for c in rest if not c.undetected],
+        "On a bound, mostly where the compartment's fraction cannot be told from 0": [
+            c for c in rest if c.undetected
+        ],
+        "On a limit that cannot be moved": [c for c in contacts if not c.option],
+    }
+    for opening, group in groups.items():
         if group:
-            listed = "; ".join(
-                f"{c.name} on {c.place} in {_voxels(c.voxels, total)}" for c in group
-            )
-            advice = f" To move the first: {group[0].option}." if group[0].option else ""
-            yield _Finding(group[0].voxels, f"{opening}: {listed}.{advice}")
+            listed = [f"{c.name} on {c.place} in {_voxels(c.voxels, total)}" for c in group]
+            advice = ""
+            if group[0].option:
+                advice = f" To move {'the first' if group[1:] else 'it'}: {group[0].option}."
+            yield _Finding(group[0].voxels, f"{opening}: {'; '.join(listed)}.{advice}")
 
 
 def _contacts(fit: CompartmentFit) -> Iterator[_Contact]:
@@ -150,9 +167,10 @@ def _contacts(fit: CompartmentFit) -> Iterator[_Contact]:
             continue
         if touching := np.count_nonzero(marks & Mark.AT_CEILING):
             ceiling = f" ({parameter.ceiling})" if parameter.ceiling else ""
-            yield _Contact(int(touching), name, f"its ceiling{ceiling}", "")
+            yield _Contact(int(touching), name, f"its ceiling{ceiling}")
         for side, mark in enumerate((Mark.AT_LOWER_BOUND, Mark.AT_UPPER_BOUND)):
-            values = fit.maps[name][marks & mark > 0]
+            where = marks & mark > 0
+            values = fit.maps[name][where]
             if not values.size:
                 continue
             value = round(float(np.median(values)), 11)
@@ -161,7 +179,17 @@ def _contacts(fit: CompartmentFit) -> Iterator[_Contact]:
             amount = f"{value:g} {parameter.unit}".strip()
             option = _wider(model, name, side, value)
             place = f"its {('lower', 'upper')[side]} bound of {amount}" if option else amount
-            yield _Contact(values.size, name, place, option)
+            yield _Contact(values.size, name, place, option, _undetected(fit, name, where))
+
+
+def _undetected(fit: CompartmentFit, name: str, where: NDArray) -> bool:
+    for prefix in filter(None, fit.model.space.prefixes.values()):
+        fraction = prefix + "fraction"
+        if name.startswith(prefix) and name != fraction:
+            values, errors = fit.maps[fraction][where], fit.maps[f"{fraction}_stderr"][where]
+            # A fraction on its bound of 1 has an infinite error too.
+            return bool(np.mean(values <= np.minimum(2 * errors, 0.5)) > 0.5)
+    return False
 
 
 def _wider(model: CompartmentModel, name: str, side: int, value: float) -> str:
@@ -191,11 +219,11 @@ def _doubts(fit: CompartmentFit, total: int) -> Iterator[_Finding]:
         return {n: int(np.count_nonzero(fit.maps[f"{n}_marks"] & mark)) for n in names}
 
     leaning, undetermined = marked(Mark.LEANING), marked(Mark.UNDETERMINED)
-    loosest = max(undetermined, key=undetermined.__getitem__, default=None)
+    holdable = [name for name in names if not name.endswith("fraction")]
+    loosest = max(holdable, key=undetermined.__getitem__, default=None)
     advice = ""
     if loosest and undetermined[loosest] >= _COMMON * total:
-        example = f"--fixed {loosest}={np.nanmedian(fit.maps[loosest]):.2g}"
-        advice = f" A value known from elsewhere can be held, as in {example}."
+        advice = f" If one is known from elsewhere, hold it: --fixed {loosest}=VALUE."
     for axis in fit.model.space.structure.axes:
         undetermined[f"axis {axis + 1}"] = int(np.count_nonzero(np.isinf(fit.cone[..., axis])))
     if any(leaning.values()):

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy import ndimage
 
 from dipy_cmm._support.errors import InputError
 from dipy_cmm.acquisition.groups import shell_labels, timing_labels
@@ -15,7 +16,7 @@ _SAMPLE_VALUES = 120_000
 # A mean residual is reported if it is large enough to matter, in σ, and too large for chance.
 _SHELL_BIAS, _VOLUME_BIAS, _SIGNIFICANT = 0.35, 1.5, 4.5
 # Trial floors, in units of the spread, and the ln L per voxel that one of them must gain.
-_FLOOR_FACTORS = np.array([1, 2, 3, 4.5, 7])
+_FLOOR_FACTORS = (2, 3, 4, 6, 8, 12)
 _FLOOR_VOXELS, _FLOOR_GAIN, _FLOOR_TOTAL_GAIN = 24, 0.5, 8.0
 
 
@@ -24,6 +25,12 @@ class Sample(NamedTuple):
 
     fit: CompartmentFit
     data: NDArray
+
+
+class _Floor(NamedTuple):
+    sigma: float
+    ratio: float  # to the spread
+    explains_shells: bool
 
 
 def voxels_at(fit: CompartmentFit, data: ArrayLike, flat_index: ArrayLike) -> Sample:
@@ -51,16 +58,28 @@ def voxels_at(fit: CompartmentFit, data: ArrayLike, flat_index: ArrayLike) -> Sa
     return Sample(part, data[None][index].astype(float))
 
 
-def spread_sample(fit: CompartmentFit, data: ArrayLike, count: int | None = None) -> Sample:
-    """Up to `count` fitted voxels, always the same ones, as a (voxels, 1) grid.
+def spread_sample(fit: CompartmentFit, data: ArrayLike, mask: NDArray | None = None) -> Sample:
+    """A few hundred of the fitted voxels in `mask`, always the same ones, as a (voxels, 1) grid.
 
     The second axis keeps a map of σ from being taken for one value per volume.
     """
-    fitted = np.flatnonzero(fit.fitted)
-    count = count or max(_SAMPLE_VALUES // len(fit.model.gtab), 30)
+    fitted = np.flatnonzero(fit.fitted if mask is None else fit.fitted & mask)
+    count = max(_SAMPLE_VALUES // len(fit.model.gtab), 30)
     if len(fitted) > count:
         fitted = np.sort(np.random.default_rng(0).choice(fitted, count, replace=False))
     return voxels_at(fit, data, fitted[:, None])
+
+
+def over_baseline(fit: CompartmentFit, signal: NDArray) -> NDArray:
+    """A (..., N) signal over each measurement's S0, and NaN where that is not positive."""
+    baseline = fit.baseline_signal()
+    return signal / np.where(baseline > 0, baseline, np.nan)
+
+
+def relative_signals(sample: Sample) -> tuple[NDArray, NDArray]:
+    """The measured and the expected magnitudes, over their S0."""
+    expected = expected_magnitude(sample.fit, n_jobs=1)
+    return over_baseline(sample.fit, sample.data), over_baseline(sample.fit, expected)
 
 
 def shell_groups(gtab: PGSETable) -> NDArray[np.intp]:
@@ -81,34 +100,32 @@ def group_means(values: NDArray, labels: NDArray) -> tuple[NDArray, NDArray]:
     return sums / np.where(counts > 0, counts, np.nan), counts
 
 
-def residual_findings(fit: CompartmentFit, data: ArrayLike) -> list[str]:
+def residual_findings(sample: Sample) -> list[str]:
     """A sentence for each way in which the residuals contradict the noise or the model."""
-    sample = spread_sample(fit, data)
-    residuals = standardised_residuals(*sample)
-    relative = (sample.data - expected_magnitude(sample.fit)) / sample.fit.baseline_signal()
     # Noise-free data drives σ to nothing, and then rounding looks like structure.
     if np.median(sample.fit.rmse) < 1e-5:
         return []
-    volumes = _outlying(residuals)
-    sentences = [_wrong_sigma(sample), _hidden_floor(sample), _volumes(volumes, relative)]
+    residuals = standardised_residuals(*sample, n_jobs=1)
+    measured, fitted = relative_signals(sample)
+    relative = measured - fitted
+    volumes = _outlying(sample.fit.model.gtab, residuals)
+    sentences = [_wrong_sigma(sample), _volumes(volumes, relative)]
     residuals[..., volumes] = relative[..., volumes] = np.nan
-    sentences += [_structure(fit.model.gtab, residuals, relative), _ignored_floor(sample)]
+    sentences += [_shells_and_floor(sample, residuals, relative), _ignored_floor(sample)]
     return [sentence for sentence in sentences if sentence]
 
 
-def _biased(residuals: NDArray, labels: NDArray, least: float) -> tuple[NDArray, NDArray]:
-    means, counts = group_means(residuals, labels)
-    return means, (abs(means) > least) & (abs(means) * np.sqrt(counts) > _SIGNIFICANT)
-
-
-def _outlying(residuals: NDArray) -> NDArray[np.intp]:
+def _outlying(gtab: PGSETable, residuals: NDArray) -> NDArray[np.intp]:
     """The volumes that alone lie off the fit throughout the image, the worst first."""
-    n_volumes = residuals.shape[-1]
-    means, biased = _biased(residuals, np.arange(n_volumes), _VOLUME_BIAS)
-    biased &= abs(means) > 8 * np.median(abs(np.nan_to_num(means)))
     # In a handful of voxels, a bad volume cannot be told from a bad sample.
-    volumes = np.flatnonzero(biased & (len(residuals) >= 10))
-    return volumes[np.argsort(-abs(means[volumes]))]
+    if len(residuals) < 10:
+        return np.empty(0, dtype=np.intp)
+    offsets, groups = np.median(np.nan_to_num(residuals[:, 0]), axis=0), shell_groups(gtab)
+    # What a whole shell shares is the model's fault.
+    of_shell = ndimage.median(offsets, groups, np.arange(groups.max() + 1))[groups]
+    least = max(_VOLUME_BIAS, 8 * np.median(abs(offsets)), 6 / np.sqrt(len(residuals)))
+    volumes = np.flatnonzero(np.minimum(abs(offsets), abs(offsets - of_shell)) > least)
+    return volumes[np.argsort(-abs(offsets[volumes]))]
 
 
 def _volumes(volumes: NDArray, relative: NDArray) -> str:
@@ -125,7 +142,8 @@ def _volumes(volumes: NDArray, relative: NDArray) -> str:
 
 def _structure(gtab: PGSETable, residuals: NDArray, relative: NDArray) -> str:
     groups = shell_groups(gtab)
-    means, biased = _biased(residuals, groups, _SHELL_BIAS)
+    means, counts = group_means(residuals, groups)
+    biased = (abs(means) > _SHELL_BIAS) & (abs(means) * np.sqrt(counts) > _SIGNIFICANT)
     if not biased.any():
         return ""
     worst = np.argmax(np.where(biased, abs(means), 0))
@@ -165,26 +183,50 @@ def _wrong_sigma(sample: Sample) -> str:
     return f"{opening}, so the standard errors are too wide: {advice}"
 
 
-def _hidden_floor(sample: Sample) -> str:
+def _hidden_floor(sample: Sample) -> _Floor | None:
     """A fit hides a raised floor in its parameters, so only refitting with one reveals it."""
     options = sample.fit.model.options
     if not options.sigma_free or options.noise_floor is not None:
-        return ""
+        return None
     count = len(sample.data)
     some = np.linspace(0, count - 1, min(count, _FLOOR_VOXELS)).astype(int)
-    fit, data = voxels_at(*sample, np.tile(some, (len(_FLOOR_FACTORS), 1)))
-    floors = _FLOOR_FACTORS[:, None] * fit.sigma
-    trial = fit.model.with_options(noise_floor=floors).fit(data, n_jobs=1, progress=False)
-    gains = np.nan_to_num(trial.log_likelihood - trial.log_likelihood[0])
-    best = gains.sum(axis=1).argmax()
-    if np.median(gains[best]) < _FLOOR_GAIN or gains[best].sum() < _FLOOR_TOTAL_GAIN:
-        return ""
+    fit, data = voxels_at(*sample, some[:, None])
+
+    def refit(factor: float) -> CompartmentFit:
+        model = fit.model.with_options(noise_floor=factor * fit.sigma)
+        return model.fit(data, n_jobs=1, progress=False)
+
+    plain = best = refit(1)
+    for factor in _FLOOR_FACTORS:
+        trial = refit(factor)
+        if not np.nansum(trial.log_likelihood - best.log_likelihood) > 0:
+            break
+        best = trial
+    gains = np.nan_to_num(best.log_likelihood - plain.log_likelihood)
+    if np.median(gains) < _FLOOR_GAIN or gains.sum() < _FLOOR_TOTAL_GAIN:
+        return None
+
+    # A floor also helps a model that lacks a slow pool, but then leaves most of the structure.
+    groups, scores = shell_groups(fit.model.gtab), []
+    for candidate in (plain, best):
+        means, counts = group_means(standardised_residuals(candidate, data, n_jobs=1), groups)
+        scores.append(np.nanmean(counts * means**2))
+    level = float(np.median(best.model.options.noise_floor))
+    return _Floor(level, level / np.median(fit.sigma), scores[1] < max(scores[0] / 2, 2))
+
+
+def _shells_and_floor(sample: Sample, residuals: NDArray, relative: NDArray) -> str:
+    floor, structure = _hidden_floor(sample), _structure(sample.fit.model.gtab, residuals, relative)
+    if floor is None:
+        return structure
+    advice = "the magnitudes were averaged, filtered or denoised"
+    option = "give the raw images' σ as --noise_floor"
+    if structure and not floor.explains_shells:
+        return f"{structure} A higher noise floor explains a part: if {advice}, {option}."
     return (
-        f"The signal levels off about {_FLOOR_FACTORS[best]:g} times higher than the noise floor "
-        "that its spread implies. If the magnitudes were averaged, filtered or denoised, the maps "
-        "are biased: give the raw images' σ as --noise_floor (the fit suggests roughly "
-        f"{float(f'{np.median(floors[best]):.2g}'):g}). Otherwise the model lacks a slowly "
-        "decaying pool."
+        f"The noise floor seems {floor.ratio:.0f} times as high as the spread implies. If "
+        f"{advice}, the maps are biased: {option} (the fit suggests roughly "
+        f"{float(f'{floor.sigma:.2g}'):g}). Otherwise the model lacks a slowly decaying pool."
     )
 
 
@@ -192,10 +234,7 @@ def _ignored_floor(sample: Sample) -> str:
     model = sample.fit.model
     if model.options.noise != "gaussian" or model.options.noise_floor is not None:
         return ""
-    if model.options.baseline == "b0" and model.options.sigma_free:
-        noise = sample.fit.rmse[..., None] * sample.fit.baseline_signal()
-    else:
-        noise = sample.fit.sigma[..., None] / model.options.precision(model.gtab)
+    noise = sample.fit.sigma[..., None] / model.options.precision(model.gtab)
     share = np.mean(sample.fit.predict() < 2 * noise)
     if share < 0.05 or (sample.data < 0).mean() > 0.001:  # signed data has no floor
         return ""

@@ -13,8 +13,7 @@ from dipy_cmm._support.errors import InputError
 from dipy_cmm.acquisition.summary import summary_table as acquisition_table
 from dipy_cmm.inference.findings import findings as find_problems
 from dipy_cmm.inference.findings import summary_table, varying_parameters
-from dipy_cmm.inference.misfit import spread_sample
-from dipy_cmm.inference.outliers import expected_magnitude
+from dipy_cmm.inference.misfit import relative_signals, spread_sample
 from dipy_cmm.models.fit import CompartmentFit
 from dipy_cmm.models.posterior import Posterior
 from dipy_cmm.report import fit_maps, fit_signals
@@ -61,7 +60,8 @@ def write_fit_report(
     notes : sequence of str
         Sentences about the acquisition and the noise.
     findings : mapping of model name to sequence of str, optional
-        From `dipy_cmm.inference.findings.findings`, which is run for any that are missing.
+        From `dipy_cmm.inference.findings.findings`, which is run for any that are missing. With
+        a selection, it is run on the voxels that the model won.
     selection : Selection, optional
         Among `fits`, in their order.
     posteriors : mapping of model name to Posterior, optional
@@ -77,8 +77,13 @@ def write_fit_report(
     alerts: list[Block] = []
     for fit in detailed:
         name = fit.model.name
-        texts = findings[name] if name in findings else find_problems(fit, data)
-        alerts += [Alert(f"{name}: {text}" if len(fits) > 1 else text) for text in texts]
+        texts, label = findings.get(name), name
+        if texts is None and selection is not None and len(fits) > 1 and fit.fitted.any():
+            texts = find_problems(fit, data, _chosen(fit, fits, selection))
+            label += ", where selected"
+        elif texts is None:
+            texts = find_problems(fit, data)
+        alerts += [Alert(f"{label}: {text}" if len(fits) > 1 else text) for text in texts]
         if name in posteriors:
             alerts += _unmixed(fit, posteriors[name])
     clean = "Nothing: no value is undetermined or on a bound, and the residuals look like noise."
@@ -92,10 +97,9 @@ def write_fit_report(
         if fit.fitted.any():
             name = fit.model.name
             chosen = _chosen(fit, fits, selection)
-            voxels = _typical_and_worst(fit, chosen)
             sections += [
                 Section(f"Maps: {name}", _maps(fit, plane, aspect)),
-                Section(f"Signal and residuals: {name}", _signals(fit, data, voxels)),
+                Section(f"Signal and residuals: {name}", _signals(fit, data, chosen)),
             ]
             if name in posteriors:
                 blocks = _posterior(fit, data, posteriors[name], chosen)
@@ -174,7 +178,8 @@ def _plane_text(plane: tuple[Any, ...]) -> str:
 
 
 def _maps(fit: CompartmentFit, plane: tuple[Any, ...], aspect: float) -> list[Block]:
-    blocks: list[Block] = [Table(*summary_table(fit))]
+    legend = "Over all fitted voxels. The standard error is the median of those that are finite."
+    blocks: list[Block] = [legend, Table(*summary_table(fit))]
     names = _mapped_quantities(fit)
     if np.count_nonzero(fit.fitted) <= _MAX_LISTED_VOXELS:
         blocks.append(_voxel_table(fit, names))
@@ -223,7 +228,8 @@ def _voxel_table(fit: CompartmentFit, names: list[str]) -> Table:
     return Table(["quantity", "unit", *(f"voxel {list(v or '')}" for v in voxels)], rows)
 
 
-def _signals(fit: CompartmentFit, data: NDArray, voxels: Mapping[str, Voxel]) -> list[Block]:
+def _signals(fit: CompartmentFit, data: NDArray, among: NDArray) -> list[Block]:
+    voxels = _typical_and_worst(fit, among)
     spacing = {"width_ratios": [1, 1.9], "wspace": 0.17, "hspace": 0.38}
     examples, axes = _grid(len(voxels), 2, 3.0, **spacing)
     for (kind, voxel), left, right in zip(voxels.items(), axes[::2], axes[1::2], strict=True):
@@ -233,11 +239,8 @@ def _signals(fit: CompartmentFit, data: NDArray, voxels: Mapping[str, Voxel]) ->
         left.set_title(title, fontsize="medium", loc="left")
 
     residuals, (left, right) = _grid(1, 2, 3.4, left=0.08, right=0.98, wspace=0.2)
-    sample = spread_sample(fit, data)
-    baseline = sample.fit.baseline_signal()
-    baseline = np.where(baseline > 0, baseline, np.nan)
-    pair = sample.data / baseline, expected_magnitude(sample.fit) / baseline
-    plot_bland_altman(left, *pair, names=("measured", "fitted"), unit="S0")
+    sample = spread_sample(fit, data, among)
+    plot_bland_altman(left, *relative_signals(sample), names=("measured", "fitted"), unit="S0")
     fit_signals.plot_residuals(right, *sample)
     return [
         Picture(
@@ -247,8 +250,9 @@ def _signals(fit: CompartmentFit, data: NDArray, voxels: Mapping[str, Voxel]) ->
         ),
         Picture(
             residuals,
-            f"The residuals of {len(sample.data):,} of the voxels. Left: Bland-Altman plot. Right: "
-            "the mean of each shell with its 95% interval, which holds 0 if the model is adequate.",
+            f"The residuals of {len(sample.data):,} of the voxels. Left: Bland-Altman plot, whose "
+            "local average tilts by noise alone where the signal takes few values. Right: the "
+            "mean of each shell with its 95% interval, which holds 0 if the model is adequate.",
         ),
     ]
 
@@ -274,7 +278,8 @@ def _selection(
     ]
     header = ["model", "parameters", "best in", "median weight", "median ΔAIC", "median ΔBIC"]
     shown = " and ".join(fit.model.name for fit in detailed)
-    text = f"Selected by {selection.criterion.upper()}. The rest of this page details {shown}."
+    text = f"Selected by {selection.criterion.upper()}. The rest of this page details {shown}, "
+    text += "with maps of all voxels, and with signals and residuals from where each was selected."
     figure, (left, right) = _grid(1, 2, 3.3, left=0.0, bottom=0.03, wspace=0.35)
     fit_maps.plot_best_model(left, best[plane], list(selection.names), aspect=aspect)
     weight = np.asarray(selection.weights)[plane].max(axis=-1)
@@ -334,6 +339,7 @@ def _posterior(
         unused.remove()
     caption = (
         f"The typical voxel {list(voxel)}{origin}. The dashed line is the fitted value, and the "
-        "curve shows its standard error, unless it is undetermined."
+        "curve shows its standard error, unless it is undetermined. The posterior keeps to the "
+        "bounds and the standard error does not, so next to a bound the posterior is narrower."
     )
     return [Table(header, rows), Picture(figure, caption)]

@@ -38,7 +38,7 @@ def central_plane(mask: ArrayLike) -> tuple[Any, ...]:
         return (*_box(mask), *[None] * (2 - mask.ndim))
     index: list[Any] = [slice(None)] * mask.ndim
     counts = [mask.sum(axis=tuple(set(range(mask.ndim)) - {k})) for k in range(mask.ndim)]
-    for axis in sorted(reversed(range(mask.ndim)), key=lambda k: np.count_nonzero(counts[k]) > 1):
+    for axis in sorted(range(mask.ndim), key=lambda k: (np.count_nonzero(counts[k]) > 1, -k)):
         if sum(isinstance(i, slice) for i in index) > 2:
             within = mask[tuple(slice(i, i + 1) if isinstance(i, int) else i for i in index)]
             along = within.sum(axis=tuple(set(range(mask.ndim)) - {axis})).cumsum()
@@ -193,8 +193,8 @@ def _legible(shape: tuple[int, ...], aspect: float) -> float:
 def _draw(ax: Axes, values: NDArray, *, error: bool, **options: Any) -> AxesImage:
     finite = values[np.isfinite(values)]
     if error and finite.size and not options.get("limits"):
-        options["limits"] = (0, np.percentile(finite, 98) or 1)
-    cmap = "bone_r" if error else "viridis"
+        options["limits"] = (0, 1.2 * np.percentile(finite, 98) or 1)
+    cmap = "Blues" if error else "viridis"
     shown = plot_map(ax, values, cmap=cmap, colorbar=bool(finite.size), **options)
     if shown.colorbar:
         shown.colorbar.locator = MaxNLocator(4)

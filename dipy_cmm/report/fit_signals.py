@@ -12,8 +12,16 @@ from numpy.typing import ArrayLike, NDArray
 from dipy_cmm._support.errors import InputError, choose
 from dipy_cmm.acquisition.groups import timing_labels
 from dipy_cmm.acquisition.table import PGSETable
-from dipy_cmm.inference.misfit import Sample, group_means, shell_groups, spread_sample, voxels_at
-from dipy_cmm.inference.outliers import expected_magnitude, standardised_residuals
+from dipy_cmm.inference.misfit import (
+    Sample,
+    group_means,
+    over_baseline,
+    relative_signals,
+    shell_groups,
+    spread_sample,
+    voxels_at,
+)
+from dipy_cmm.inference.outliers import standardised_residuals
 from dipy_cmm.models.fit import CompartmentFit
 from dipy_cmm.report.fit_maps import display_unit
 
@@ -146,9 +154,7 @@ def _relative_signals(voxel: Sample) -> list[NDArray]:
     if floor is None:
         floor = fit.sigma * (model.options.noise == "rician")
     floor = np.sqrt(np.pi / 2) * np.ravel(floor) / model.options.precision(model.gtab)
-    baseline = fit.baseline_signal()
-    baseline = np.where(baseline > 0, baseline, np.nan)
-    return [np.ravel(values / baseline) for values in (voxel.data, expected_magnitude(fit), floor)]
+    return [values.ravel() for values in (*relative_signals(voxel), over_baseline(fit, floor))]
 
 
 def _timings(gtab: PGSETable, shells: NDArray) -> Iterator[tuple[NDArray, NDArray, tuple, str]]:
