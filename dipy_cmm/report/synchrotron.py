@@ -157,7 +157,10 @@ def _fraction_maps(
         values = _plane(image, window)
         whole = image is fractions["partial_volume"]
         values = values if whole else np.where(tissue > 0.5, values, np.nan)
-        plot_map(axes.pop(0), values, title=title, limits=(0, 1) if whole else None)
+        limits: tuple[float, float] | None = (0, 1) if whole else None
+        if image is fractions.get("vessel_fraction"):  # mostly zeros, which have no percentiles
+            limits = (0, max(np.nan_to_num(values).max(), 0.1))
+        plot_map(axes.pop(0), values, title=title, limits=limits)
     for unused in axes:
         unused.remove()
     caption = "The X-ray image with the MRI's voxels, and the fractions of the tissue in each."

@@ -254,7 +254,9 @@ def _xray_scan(classes: NDArray, rng: np.random.Generator, n_jobs: int) -> XrayS
     drifted = beam * rng.normal(1, 0.001, beam.shape)
 
     def expose(mean: NDArray, generator: np.random.Generator) -> NDArray:
-        return generator.poisson(mean + _DARK).astype(np.uint16)
+        counts = mean + _DARK  # so many that photon noise is Gaussian
+        noise = generator.standard_normal(counts.shape, dtype=np.float32)
+        return np.rint(counts + noise * np.sqrt(counts)).astype(np.uint16)
 
     def project(job: tuple[float, np.random.Generator]) -> NDArray:
         rays = _ray_weights(x[plug], y[plug], np.radians(job[0]), center, size)

@@ -70,10 +70,12 @@ class Myocardium:
 
     def _unwarp(self, points: NDArray) -> tuple[NDArray, NDArray]:
         """Positions in the straight tube, and the phases of the warp."""
-        single = np.float32
-        phases = points @ single(2 * np.pi / self.size * _WAVES.T) + single(_PHASES)
-        upright = (points - single(self.middle)) @ single(_TILT.T)
-        return upright + single(_AMPLITUDE * self.size) * np.sin(phases), phases
+        # With the coordinate first, NumPy's loops run over the many points.
+        rows = np.ascontiguousarray(points.reshape(-1, 3).T, dtype=np.float32)
+        phases = np.float32(2 * np.pi / self.size * _WAVES) @ rows + np.float32(_PHASES[:, None])
+        straight = np.float32(_TILT) @ (rows - np.float32(self.middle[:, None]))
+        straight += np.float32(_AMPLITUDE * self.size) * np.sin(phases)
+        return straight.T.reshape(points.shape), phases.T.reshape(points.shape)
 
     def _layer_at(self, radius: NDArray) -> NDArray:
         radii = self._layers[0]
@@ -81,15 +83,17 @@ class Myocardium:
 
     def in_wall(self, points: NDArray, margin: float = 0.0) -> NDArray:
         """Whether points, as (..., 3), lie in the wall or about `margin` from it."""
-        x, y, z = np.moveaxis(self._unwarp(np.asarray(points, np.float32))[0], -1, 0)
+        return self._in_tube(self._unwarp(points)[0], margin)
+
+    def _in_tube(self, straight: NDArray, margin: float) -> NDArray:
+        x, y, z = np.moveaxis(straight, -1, 0)
         radius, radii, edge = np.hypot(x, y), self._layers[0], _LAYER / 2 + margin
         within = (radius > radii[0] - edge) & (radius < radii[-1] + edge)
         return within & (abs(z) < _HALF_LENGTH * self.size + margin)
 
     def sample(self, points: NDArray) -> Sample:
         """The tissue at points, as (..., 3)."""
-        wall = self.in_wall(points)
-        straight, phases = self._unwarp(np.asarray(points[wall], np.float32))
+        straight, phases = self._unwarp(points.reshape(-1, 3))
         (x, y, z), (radii, helix, starts) = straight.T, np.array(self._layers, np.float32)
         radius, turns = np.hypot(x, y), np.arctan2(y, x) / np.float32(2 * np.pi)
         layer = self._layer_at(radius)
@@ -97,7 +101,7 @@ class Myocardium:
         line = np.rint(across)
         ellipse = ((across - line) * (_PITCH / SEMI_AXES[0])) ** 2
         ellipse += ((radius - radii[layer]) / SEMI_AXES[1]) ** 2
-        label = np.where(ellipse < self._area(phases), CELL, EXTRACELLULAR)
+        label = np.where(ellipse < self._area(phases), CELL, EXTRACELLULAR).astype(np.uint8)
 
         outer = len(radii) - 2
         pitch = abs(2 * np.pi * radii[outer] * np.sin(_HELIX[1])) / _VESSELS
@@ -105,9 +109,8 @@ class Myocardium:
         from_vessel = np.hypot((across - np.rint(across)) * pitch, radius - radii[outer])
         label[from_vessel < _VESSEL_RADIUS] = VESSEL
 
-        result = Sample(*(np.zeros(wall.shape, dtype) for dtype in (np.uint8, np.int16, np.int16)))
-        result.label[wall], result.layer[wall], result.line[wall] = label, layer, line
-        return result
+        label[~self._in_tube(straight, 0)] = GEL
+        return Sample(*(values.reshape(points.shape[:-1]) for values in (label, layer, line)))
 
     @staticmethod
     def _area(phases: NDArray) -> NDArray:

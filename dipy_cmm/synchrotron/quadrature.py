@@ -62,7 +62,7 @@ class QuadratureFilters:
     @property
     def radius(self) -> int:
         """Half the width of a kernel: the paper's 5, or more for a lower or narrower band."""
-        return max(round(5 * np.pi / 3 / self.frequency * max(2 / self.bandwidth, 1)), 3)
+        return max(round(5 * np.pi / 3 / self.frequency * max(2 / self.bandwidth, 1)), 5)
 
     @cached_property
     def kernels(self) -> NDArray:

@@ -69,8 +69,11 @@ def fiber_dispersion(blocks: BlockTensors, pose: Pose, *, n_jobs: int = -1) -> d
 
 
 def fullest_slice(scanned: NDArray, tissue: NDArray) -> Box:
-    """The scanned part of the MRI slice, along any axis, that holds the most tissue."""
-    totals = [tissue.sum(axis=others) for others in ((1, 2), (0, 2), (0, 1))]
+    """The scanned part of the MRI slice, along any axis, that best shows tissue and its edge."""
+    sums = [
+        (tissue.sum(axis=ax), (scanned - tissue).sum(axis=ax)) for ax in ((1, 2), (0, 2), (0, 1))
+    ]
+    totals = [inside + 3 * np.minimum(outside, inside / 5) for inside, outside in sums]
     axis = 2 - int(np.argmax([total.max().round(2) for total in totals[::-1]]))
     voxels = np.argwhere(scanned > 0)
     voxels = voxels[voxels[:, axis] == totals[axis].round(2).argmax()]

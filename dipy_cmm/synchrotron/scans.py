@@ -140,8 +140,9 @@ def read_angles(path: str | Path) -> NDArray:
     """The angles of a text file: one row or column, or the column headed angle or theta."""
     table = read_table(path)
     column = table.column("angle", "angles", "theta", "rotation_angle")
-    if column is None and min(table.shape) > 1:
-        raise InputError(f"{path} has several columns. Keep the angles only, or head them 'angle'.")
+    numbered = table.column("frame", "image", "index", "projection") is not None
+    if column is None and (numbered or min(table.shape) > 1):
+        raise InputError(f"{path} has no column headed 'angle', but holds more than angles.")
     return table.numbers(None if column is None else [column]).ravel()
 
 
@@ -178,7 +179,9 @@ def _tiff_parts(source: str | Path, references: list[str | Path]) -> dict[str, A
     flats = sorted(set(named(_FLAT_NAMES)) - set(darks))
     projections = [file for file in files if file not in {*flats, *darks}]
     if not projections:
-        raise InputError(f"{source} holds only flats and darks.")
+        raise InputError(
+            f"By their names, all of {source} are flats or darks. Give --flats and --darks."
+        )
     return {
         "projections": TiffStack(projections),
         "flats": TiffStack(flats) if flats else None,
@@ -274,6 +277,13 @@ def _checked_angles(angles: ArrayLike, count: int) -> NDArray:
     gap = np.diff(half_turn, append=half_turn[0] + 180).max()
     if gap > _MAX_GAP:
         raise InputError(f"The angles must cover half a turn, but leave a gap of {gap:.0f}°.")
+    if np.ptp(degrees) > 361:  # interlaced over several turns
+        degrees %= 360
+    # A stage that passes 360° may count on from 0, but a sinogram must be in one piece.
+    rising = np.sort(degrees)
+    widest = np.diff(rising).argmax()
+    if rising[widest + 1] - rising[widest] > max(360 - np.ptp(degrees), _MAX_GAP):
+        degrees[degrees <= rising[widest]] += 360
     return degrees
 
 
