@@ -104,19 +104,22 @@ def downsample(data: ArrayLike, affine: ArrayLike, factor: int) -> tuple[NDArray
     if factor % 1 or not 1 <= factor <= min(series.shape[:2]):
         raise InputError(f"factor must be a whole number from 1 to {min(series.shape[:2])}.")
     factor = int(factor)
-    x, y = (np.arange(0, size, factor).clip(max=size - factor) for size in series.shape[:2])
-    total = np.zeros((len(x), len(y), *series.shape[2:]))
-    count = np.zeros(total.shape, dtype=np.int32)
-    for i, j in np.ndindex(factor, factor):
-        values = series[np.ix_(x + i, y + j)]
-        finite = np.isfinite(values)
-        np.add(total, values, out=total, where=finite)
-        count += finite
-    means = total / np.where(count, count, np.nan)
+    x, y = (
+        np.arange(factor)[:, None] + np.arange(0, size, factor).clip(max=size - factor)
+        for size in series.shape[:2]
+    )
+    means = np.empty((x.shape[1], y.shape[1], *series.shape[2:]), order="F")
+    # A volume at a time, and transposed, follows the order in which NIfTI stores them.
+    for volume, averaged in zip(series.T, means.T, strict=True):
+        blocks = volume.take(y, axis=1).take(x, axis=3)
+        finite = np.isfinite(blocks)
+        total = np.where(finite, blocks, 0).sum(axis=1, dtype=float).sum(axis=2)
+        count = finite.sum(axis=1).sum(axis=2)
+        averaged[:] = total / np.where(count, count, np.nan)
     result = means == 1 if series.dtype == bool else means.astype(np.float32)
     scale = np.array([factor, factor, 1])
     coarse = np.asarray(affine) @ from_matvec(np.diag(scale * 1.0), (scale - 1) / 2)
-    return result.reshape(total.shape[: np.ndim(data)]), coarse
+    return result.reshape(means.shape[: np.ndim(data)]), coarse
 
 
 def _as_series(data: ArrayLike) -> NDArray:

@@ -147,11 +147,14 @@ class DownsampleFlow(_ScanFlow):
         """
         from dipy_cmm._support.images import save_map
         from dipy_cmm.cardiac import downsample
+        from dipy_cmm.inference import measure_noise
 
         names = [*_series_files("downsampled"), "downsampled_mask.nii.gz"]
         for scan, destination in self._scans(input_files, acquisition, out_dir, names):
             with self.outputs(destination, names) as folder:
-                data, affine = downsample(scan.load(), scan.affine, factor)
+                fine = scan.load()
+                data, affine = downsample(fine, scan.affine, factor)
+                floor, kept = (measure_noise(image, scan.gtab).floor for image in (fine, data))
                 _write_series(folder, "downsampled", data, scan.gtab, affine)
                 if (mask := scan.mask) is not None:
                     save_map(folder / names[-1], *downsample(mask, scan.affine, factor))
@@ -159,6 +162,11 @@ class DownsampleFlow(_ScanFlow):
                 f"Saved {' × '.join(map(str, data.shape))} values in {destination / names[0]}, "
                 "with their acquisition beside them."
             )
+            if floor and not kept:
+                self.say(
+                    "Too few voxels of air are left to measure the noise floor. "
+                    f"Fit this image with --noise_floor {floor:.4g}"
+                )
 
 
 def _series_files(stem: str) -> Iterable[str]:

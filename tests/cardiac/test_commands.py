@@ -9,9 +9,11 @@ from scipy.spatial.transform import Rotation
 from dipy_cmm._support.images import load_map, save_map
 from dipy_cmm.acquisition import read_scheme
 from dipy_cmm.cardiac import dice
+from dipy_cmm.inference import measure_noise
 from dipy_cmm.models import get_model
 from dipy_cmm.report.cardiac import plot_bullseye
 from dipy_cmm.report.plots import plot_bland_altman, plot_map
+from dipy_cmm.simulation import tumour_phantom
 from dipy_cmm.workflows.cardiac import AnglesFlow, CoupledAnglesFlow
 from dipy_cmm.workflows.prepare import DownsampleFlow, FilterFlow, MaskFlow
 from dipy_cmm.workflows.regions import AgreementFlow, RegionsFlow
@@ -60,6 +62,20 @@ def test_prepare(run, scan, phantom, tmp_path):
     assert read_scheme("downsampled.scheme").bvals == pytest.approx(phantom.gtab.bvals)
     with pytest.raises(SystemExit, match="already exists"):
         run(MaskFlow, "filtered.nii.gz", "filtered.scheme")
+
+
+def test_prepared_scans_keep_a_measurable_floor(run, monkeypatch):
+    tumour = tumour_phantom(snr=20)
+    tumour.save(".")
+    said = []
+    monkeypatch.setattr(DownsampleFlow, "say", staticmethod(said.append))
+    run(FilterFlow, "dwi.nii.gz")
+    run(DownsampleFlow, "dwi.nii.gz")
+    for name in ("filtered", "downsampled"):
+        noise = measure_noise(load_map(f"{name}.nii.gz")[0], tumour.gtab)
+        assert (noise.kind, noise.floor) == ("processed", pytest.approx(50, rel=0.02))
+    run(DownsampleFlow, "dwi.nii.gz", "--factor", 16, "--force")
+    assert float(said[-1].split("--noise_floor")[1]) == pytest.approx(50, rel=0.02)
 
 
 def test_angles_and_regions(run, scan, phantom, tmp_path):
