@@ -9,12 +9,20 @@ from numpy.typing import ArrayLike, NDArray
 from dipy_cmm._engine.layout import Layout, Likelihood, Solution
 from dipy_cmm._support.errors import InputError
 from dipy_cmm._support.simd import load_build
-from dipy_cmm.acquisition.groups import shell_labels, timing_labels
+from dipy_cmm.acquisition.groups import cluster, shell_labels, timing_labels
+from dipy_cmm.acquisition.table import REFERENCE_B, TIME_TOLERANCE, PGSETable
 from dipy_cmm.models import signals
+from dipy_cmm.models.scheme import arrange, restriction_tables
 from dipy_cmm.models.starts import random_starts
+from dipy_cmm.models.tissue import typical_value
 
 if TYPE_CHECKING:
     from dipy_cmm.models.model import CompartmentModel
+
+# Cross terms with the imaging gradients, and motion correction, turn directions by about this.
+_DIRECTION_JITTER = np.radians(3)
+# No model of up to five compartments lacks directions once there are this many.
+_ENOUGH_DIRECTIONS = 30
 
 
 def solution_at(
@@ -70,7 +78,11 @@ def _solution_at(
 
 
 def refuse_undeterminable(model: "CompartmentModel") -> None:
-    """Raise if some change of the parameters leaves every measurement as it is, in any tissue."""
+    """Raise if some change of the parameters leaves every measurement as it is, in any tissue.
+
+    The table is judged as it was planned: what only the scanner's jitter tells apart is lost in
+    any real noise.
+    """
     gtab, space = model.gtab, model.space
     if len(gtab) < model.n_parameters:
         raise InputError(
@@ -81,7 +93,14 @@ def refuse_undeterminable(model: "CompartmentModel") -> None:
     n_free = len(space.free)
     if not n_free + len(space.structure.turns):
         return
-    layout = model.layout._replace(likelihood=Likelihood.GAUSSIAN, sigma_free=False)
+    planned = _as_planned(gtab)
+    scheme = arrange(planned, model.groups, model.options.precision(gtab))
+    layout = model.layout._replace(
+        scheme=scheme,
+        tables=restriction_tables(scheme, model.compartments.values()),
+        likelihood=Likelihood.GAUSSIAN,
+        sigma_free=False,
+    )
     slots, frames = _typical_tissues(model)
     baselines = np.full(model.groups.max() + 1, np.clip(1, *model.options.bounds.get("s0", (0, 2))))
     solution = _solution_at(model, layout, slots, frames, baselines, baselines[0])
@@ -99,7 +118,7 @@ def refuse_undeterminable(model: "CompartmentModel") -> None:
     axes = bool(involved[n_free:].any())
     raise InputError(
         f"This acquisition cannot determine {' and '.join(names + ['the axes'] * axes)} of "
-        f"{model.name}. It needs {_missing(model, names, axes)}. "
+        f"{model.name}. It needs {_missing(model, planned, names)}. "
         "Otherwise fix a parameter (fixed=, --fixed) or choose a simpler model."
     )
 
@@ -108,7 +127,7 @@ def _typical_tissues(model: "CompartmentModel") -> tuple[NDArray, NDArray]:
     """A few unremarkable points of the parameter space."""
     space = model.space
     typical = {
-        name: np.array([np.nanmedian(values[values > 0])] if np.any(values > 0) else [0.0])
+        name: np.array([typical_value(values)])
         for name, values in model.options.fixed.items()
         if np.ndim(values) and name != "s0"
     }
@@ -119,20 +138,64 @@ def _typical_tissues(model: "CompartmentModel") -> tuple[NDArray, NDArray]:
     return slots, np.ascontiguousarray(starts[:, -10:-1].reshape(-1, 3, 3))
 
 
-def _missing(model: "CompartmentModel", names: list[str], axes: bool) -> str:
-    gtab = model.gtab
-    weighted = ~gtab.reference_mask
+def _as_planned(gtab: PGSETable) -> PGSETable:
+    """The table with one b for each shell, and likewise for timings and directions."""
+    bvals = gtab.bvals[_firsts(shell_labels(gtab))]
+    # Many scanners report b=0 as 5 or 10 s/mm².
+    bvals[gtab.bvals <= min(REFERENCE_B, 0.015 * gtab.bvals.max())] = 0
+    # A b=0 row may carry no timing or direction, so it must not inherit a weighting.
+    bvals[gtab.bvals < 1] = 0
+    changes = {"bvals": bvals, "bvecs": _planned_directions(gtab.bvecs, bvals > 0)}
+    if gtab.has_timing:
+        rows = _firsts(timing_labels(gtab))
+        changes |= {"small_delta": gtab.small_delta[rows], "big_delta": gtab.big_delta[rows]}
+    if gtab.echo_time is not None:
+        rows = _firsts(cluster(gtab.echo_time, absolute=TIME_TOLERANCE))
+        changes["echo_time"] = gtab.echo_time[rows]
+    return gtab.replace(**changes)
+
+
+def _firsts(labels: NDArray) -> NDArray:
+    """For each row, the first row with its label."""
+    return np.unique(labels, return_index=True)[1][labels]
+
+
+def _planned_directions(bvecs: NDArray, weighted: NDArray) -> NDArray:
+    """Make directions that are nearly in one plane, or nearly alike, exactly so."""
+    directions, pending = bvecs.copy(), weighted.copy()
+    normal = np.linalg.eigh(bvecs[weighted].T @ bvecs[weighted])[1][:, 0]
+    heights = bvecs[weighted] @ normal
+    if np.all(abs(heights) < np.sin(_DIRECTION_JITTER)):
+        directions[weighted] -= np.outer(heights, normal)
+        directions[weighted] /= np.sqrt(1 - heights**2)[:, None]
+    for _ in range(_ENOUGH_DIRECTIONS):
+        # Opposite directions measure the same thing.
+        first = directions[pending.argmax()].copy()
+        alike = pending & (abs(directions @ first) > np.cos(2 * _DIRECTION_JITTER))
+        directions[alike] = first
+        pending &= ~alike
+    return directions
+
+
+def _missing(model: "CompartmentModel", gtab: PGSETable, names: list[str]) -> str:
+    """What the planned table lacks for the parameters in `names`."""
+    weighted = gtab.bvals > 0
     if not weighted.any():
         return "diffusion-weighted measurements"
-    # Opposite directions measure the same thing.
     outer = gtab.bvecs[weighted, :, None] * gtab.bvecs[weighted, None]
     n_directions = np.linalg.matrix_rank(outer.reshape(-1, 9), rtol=1e-6)
-    if "t2" in names:
-        return "a second echo time"
+    n_timings = len(set(timing_labels(gtab)[weighted]))
+    n_shells = len(set(gtab.bvals[weighted]))
+    has_radius = any("radius" in name for name in names)
+    needs = []
+    if "t2" in names and len(np.unique(gtab.echo_time)) < 2:
+        needs.append("a second echo time")
     if model.space.structure.turns and n_directions < 6:
-        return f"at least 6 independent gradient directions, and has {n_directions}"
-    if any("radius" in name for name in names) and len(set(timing_labels(gtab)[weighted])) < 2:
-        return "a second diffusion time"
-    if not gtab.reference_mask.any() and len(set(shell_labels(gtab))) < 2:
-        return "a b=0 measurement or a second b-value"
-    return "more directions" if axes else "more b-values or diffusion times for each echo time"
+        needs.append(f"at least 6 independent gradient directions (it has {n_directions})")
+    if has_radius and n_timings < 2:
+        needs.append("a second diffusion time")
+    if needs:
+        return " and ".join(needs)
+    if len(set(zip(model.groups, gtab.bvals, strict=True))) == model.groups.max() + 1:
+        return "a b=0 measurement or a second b-value at each echo time"
+    return f"more b-values{' or diffusion times' * has_radius} (it has {n_shells} above 0)"

@@ -89,13 +89,13 @@ def _narrowed(
 ) -> "CompartmentModel":
     """The model with these ranges as its constraints, which checks that they agree."""
     bounds = {name: span for name, span in model.options.bounds.items() if name not in spans}
-    fixed = {name: _typical(v) for name, v in model.options.fixed.items() if name not in spans}
+    fixed = {name: typical_value(v) for name, v in model.options.fixed.items() if name not in spans}
     bounds |= {name: (low, high) for name, (low, high) in spans.items() if low < high}
     fixed |= {name: low for name, (low, high) in spans.items() if low == high}
     return model.with_options(bounds=bounds, fixed=fixed)
 
 
-def _typical(value: float | NDArray) -> float:
-    # Maps are often 0 or NaN outside the tissue.
+def typical_value(value: float | NDArray) -> float:
+    """The median of a map, which is often 0 or NaN outside the tissue."""
     values = np.asarray(value)
     return float(np.median(values[values > 0])) if np.any(values > 0) else 0.0

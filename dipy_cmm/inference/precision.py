@@ -1,0 +1,382 @@
+"""What a protocol can measure: the Cramér-Rao bound over a range of tissues.
+
+The information and its inverse are the very ones behind a fit's standard errors, so they allow
+for the noise model, the fitted baselines and an estimated σ.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_cmm._engine.layout import Solution
+from dipy_cmm._support.errors import InputError
+from dipy_cmm._support.text import aligned
+from dipy_cmm.acquisition.groups import cluster, shell_labels
+from dipy_cmm.acquisition.table import REFERENCE_B, TIME_TOLERANCE, PGSETable
+from dipy_cmm.models.estimator import derived_quantities
+from dipy_cmm.models.information import refuse_undeterminable, solution_at
+from dipy_cmm.models.model import CompartmentModel
+from dipy_cmm.models.signals import complete
+from dipy_cmm.models.tissue import checked_ranges, draw_tissue, typical_value
+from dipy_cmm.models.uncertainty import cones, local_spread
+
+DEFAULT_T2 = 0.05
+# Tissues on a bound, such as a fraction of 0, say little about a protocol.
+MARGIN = 0.2
+RESOLVED = 0.2  # a radius counts as resolved if its standard deviation is under this share of it
+TRADE = 0.8  # the correlation from which two parameters are named as trading
+MAX_TISSUES = 20_000
+_RADII, _TISSUES_PER_RADIUS = 40, 32
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """The tissues to be imaged, and their signal.
+
+    Attributes
+    ----------
+    params : dict of name to (count,) ndarray
+        With `t2`, whether or not the model fits it.
+    evecs : (count, 3, 3) ndarray
+    snr : float
+        Of one acquisition at b=0 and `snr_echo_time`.
+    snr_echo_time : float
+        In s.
+    """
+
+    params: dict[str, NDArray]
+    evecs: NDArray
+    snr: float
+    snr_echo_time: float
+
+    @classmethod
+    def draw(
+        cls,
+        model: CompartmentModel,
+        ranges: Mapping[str, Any] | None,
+        t2: Any,
+        snr: float,
+        snr_echo_time: float | None,
+        count: int,
+        seed: int,
+    ) -> "Conditions":
+        """Check the arguments of `assess_protocol`, and draw the tissues that they describe."""
+        if not 0 < snr < np.inf:
+            raise InputError(f"snr must be positive and finite, not {snr}.")
+        if not 1 <= count <= MAX_TISSUES:
+            raise InputError(f"n_tissues must be from 1 to {MAX_TISSUES:,}, not {count}.")
+        if seed < 0:
+            raise InputError("seed must not be negative.")
+        if snr_echo_time is None:
+            snr_echo_time = 0.0 if model.gtab.echo_time is None else model.gtab.echo_time.min()
+        elif model.gtab.echo_time is None:
+            raise InputError("snr_echo_time needs echo times, which the acquisition lacks.")
+        elif not 0 <= snr_echo_time <= 2:
+            raise InputError(f"snr_echo_time must be in seconds, from 0 to 2, not {snr_echo_time}.")
+        spans = checked_ranges(model, ranges)
+        if t2 is not None:
+            if "t2" in spans:
+                raise InputError("t2 is given twice: on its own, and among the ranges.")
+            spans |= checked_ranges(model, {"t2": t2})
+        elif "t2" not in spans:
+            bounds = model.space.parameters["t2"].bounds if "t2" in model.parameters else (0, 1)
+            t2 = typical_value(model.options.fixed.get("t2", np.clip(DEFAULT_T2, *bounds)))
+            spans["t2"] = t2, t2
+        _refuse_unreachable(model, spans)
+        params, evecs = draw_tissue(model, count, seed=seed, ranges=spans, margin=MARGIN)
+        return cls(params, evecs, float(snr), float(snr_echo_time))
+
+    def unweighted_snr(self, gtab: PGSETable) -> NDArray:
+        """S0/σ of one acquisition, as (tissue, measurement)."""
+        delay = np.zeros(len(gtab)) if gtab.echo_time is None else gtab.echo_time
+        return self.snr * np.exp((self.snr_echo_time - delay) / self.params["t2"][:, None])
+
+    def solution(self, model: CompartmentModel) -> Solution:
+        """The information in each tissue's data."""
+        gtab, options = model.gtab, model.options
+        echo_times = np.zeros(model.groups.max() + 1)
+        if options.baseline != "t2" and gtab.echo_time is not None:
+            echo_times[model.groups] = gtab.echo_time
+        # A noise floor is in the data's units, so σ must be too.
+        given = [v for v in (options.sigma, options.noise_floor) if v is not None]
+        sigma = (typical_value(given[0]) if given else 0) or 1.0
+        decay = np.exp((self.snr_echo_time - echo_times) / self.params["t2"][:, None])
+        return solution_at(model, self.params, self.evecs, sigma * self.snr * decay, sigma)
+
+
+def _refuse_unreachable(model: CompartmentModel, spans: Mapping[str, tuple[float, float]]) -> None:
+    """A fit cannot find a tissue outside its constraints, however good the data."""
+    space = model.space
+    lower, upper = (space.named(ends[0]) for ends in space.limits({}, 1))
+    for name, (low, high) in spans.items():
+        if name in space.source or name in space.tortuous:
+            raise InputError(f"{name} is tied to other parameters, so it takes no range.")
+        if name in lower and not (
+            lower[name] * (1 - 1e-9) <= low and high <= upper[name] * 1.000001
+        ):
+            raise InputError(
+                f"The tissue's {name}, {low:g} to {high:g}, goes beyond what the model allows, "
+                f"{lower[name]:g} to {upper[name]:g}. Change the model's bounds or fixed values."
+            )
+
+
+class RadiusCurve(NamedTuple):
+    """Precision against radius, with the other parameters spread over the tissue range."""
+
+    radii: NDArray  # µm, across the model's bounds
+    relative_sd: NDArray  # the median over tissues
+
+    @property
+    def resolved(self) -> tuple[float, float] | None:
+        """The stretch of radii, around the best one, that are measured to within 20%."""
+        best = int(self.relative_sd.argmin())
+        poor = np.flatnonzero(np.r_[True, ~(self.relative_sd < RESOLVED), True]) - 1
+        if best in poor:
+            return None
+        first, last = poor[poor < best].max() + 1, poor[poor > best].min() - 1
+        return float(self.radii[first]), float(self.radii[last])
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """The result of `assess_protocol`. Print it for a summary.
+
+    Attributes
+    ----------
+    model : CompartmentModel
+    conditions : Conditions
+        The tissues that were drawn.
+    values, sd : dict of name to (tissues,) ndarray
+        Each unknown parameter and derived quantity, and its expected standard deviation. That
+        ignores the bounds, so it may exceed their range.
+    undetermined : dict of name to float
+        For each parameter, the share of tissues in which `sd` is over half of its bounds' range.
+    cone : (tissues, 3) ndarray
+        As `CompartmentFit.cone`.
+    correlation : dict of (name, name) to float
+        Between the errors of two parameters: the median over tissues.
+    radius_curves : dict of name to RadiusCurve
+    cautions : list of str
+    """
+
+    model: CompartmentModel
+    conditions: Conditions
+    values: dict[str, NDArray]
+    sd: dict[str, NDArray]
+    undetermined: dict[str, float]
+    cone: NDArray
+    correlation: dict[tuple[str, str], float]
+    radius_curves: dict[str, RadiusCurve]
+    cautions: list[str]
+
+    @property
+    def median_sd(self) -> dict[str, float]:
+        """The expected standard deviations in the median tissue."""
+        return {name: float(np.median(sd)) for name, sd in self.sd.items()}
+
+    @cached_property
+    def relative_sd(self) -> dict[str, NDArray]:
+        """`sd` over `values`."""
+        return {name: sd / np.maximum(self.values[name], 1e-30) for name, sd in self.sd.items()}
+
+    @property
+    def trades(self) -> list[tuple[str, str, float]]:
+        """The pairs whose errors correlate by 0.8 or more, the strongest first."""
+        strong = [(a, b, r) for (a, b), r in self.correlation.items() if abs(r) >= TRADE]
+        return sorted(strong, key=lambda trade: -abs(trade[2]))
+
+    def table(self) -> tuple[list[str], list[list[Any]]]:
+        """A header, and a row for each quantity."""
+        header = [
+            "quantity",
+            "unit",
+            "tissue from",
+            "tissue to",
+            "median SD",
+            "worst tenth",
+            "SD %",
+        ]
+        rows = []
+        for name, sd in self.sd.items():
+            values = self.values[name]
+            relative = 100 * np.median(self.relative_sd[name])
+            numbers = values.min(), values.max(), *np.percentile(sd, [50, 90]), relative
+            rows.append([name, self.model.quantities[name].unit, *map(float, numbers)])
+        return header, rows
+
+    def findings(self) -> list[str]:
+        """The axes, the trades and the resolved radii, in sentences."""
+        sentences = []
+        for axis in self.model.space.structure.axes:
+            cone = np.median(self.cone[:, axis])
+            found = f"is found to within {cone:.2g}° (95%)" if cone < np.inf else "is undetermined"
+            sentences.append(f"Axis {axis + 1} {found}.")
+        pairs = "; ".join(f"{a} and {b} ({r:+.2f})" for a, b, r in self.trades)
+        sentences.append(f"These trade against each other: {pairs}." if pairs else "")
+        for name, curve in self.radius_curves.items():
+            if curve.resolved is None:
+                sentences.append(f"{name} is not resolved to {RESOLVED:.0%} at any size.")
+                continue
+            low, high = (
+                f"{end:.3g} µm" + " (its bound)" * (end in curve.radii[[0, -1]])
+                for end in curve.resolved
+            )
+            sentences.append(f"{name} is resolved to {RESOLVED:.0%} from {low} to {high}.")
+        return list(filter(None, sentences))
+
+    def setting(self) -> str:
+        """What was assessed, in a sentence."""
+        conditions, gtab = self.conditions, self.model.gtab
+        text = f"{self.model.name} on {len(gtab)} measurements, at SNR {conditions.snr:g} for b=0"
+        if gtab.echo_time is None:
+            return f"{text}. There are no echo times, so T2 decay is left out."
+        t2 = conditions.params["t2"] * 1e3
+        span = " to ".join(dict.fromkeys(f"{end:.3g}" for end in (t2.min(), t2.max())))
+        return f"{text} and TE = {conditions.snr_echo_time * 1e3:.3g} ms, with T2 = {span} ms."
+
+    def __str__(self) -> str:
+        header, rows = self.table()
+        table = aligned(header, ([*row[:2], *(f"{n:.3g}" for n in row[2:])] for row in rows))
+        cautions = [f"Caution: {caution}" for caution in self.cautions]
+        return "\n".join([self.setting(), table, *self.findings(), *cautions])
+
+
+def assess_protocol(
+    model: CompartmentModel,
+    *,
+    snr: float = 50.0,
+    t2: float | tuple[float, float] | None = None,
+    ranges: Mapping[str, Any] | None = None,
+    snr_echo_time: float | None = None,
+    n_tissues: int = 256,
+    seed: int = 0,
+) -> Assessment:
+    """Predict how precisely a model's acquisition measures each parameter.
+
+    Parameters
+    ----------
+    model : CompartmentModel
+        With the acquisition and the options that the fit will use.
+    snr : float
+        Of one acquisition at b=0 and `snr_echo_time`.
+    t2 : float or (float, float), optional
+        In s; by default 0.05. It sets the decay between echo times, for any model.
+    ranges : dict of name to (low, high) or number, optional
+        The tissues expected. Other parameters cover the middle 60% of their bounds.
+    snr_echo_time : float, optional
+        In s; by default the shortest. Give the same one for protocols that are to be compared.
+    n_tissues : int
+        How many are drawn, each with a random frame.
+    seed : int
+    """
+    if not isinstance(model, CompartmentModel):
+        raise InputError("Give a model with its acquisition, as get_model(name, gtab) makes it.")
+    conditions = Conditions.draw(model, ranges, t2, snr, snr_echo_time, n_tissues, seed)
+    space, solution = model.space, conditions.solution(model)
+    if not np.isfinite(solution.summary[:, 0]).all():
+        raise InputError("No signal is left at these echo times. Check t2 and snr_echo_time.")
+    spread = local_spread(model.layout, solution)
+    slot_sd = _deviations(spread.slots)
+
+    # The last fraction of two repeats the first, and a tied parameter its source.
+    shown = [*space.free, *([len(space.compartments) - 1] * (len(space.compartments) > 2))]
+    slots = {n: s for n, s in space.slot_of.items() if s in shown and n not in space.source}
+    slots = {name: slot for name, slot in slots.items() if space.varies[slot]}
+    values = {name: conditions.params[name] for name in slots}
+    sd = {name: slot_sd[:, slot] / space.scale[slot] for name, slot in slots.items()}
+    no_marks = np.zeros(slot_sd.shape, dtype=np.uint8)
+    derived = derived_quantities(space, solution.values, spread.slots, no_marks)
+    for name, (value, error, _) in derived.items():
+        # Leave out constants, such as a stick's FA, and copies, such as a ball's MD.
+        is_copy = any(np.allclose(value, other, atol=0) for other in values.values())
+        if np.any(error > 1e-7 * abs(value) + 1e-12) and value.max() > 1e-7 and not is_copy:
+            values[name], sd[name] = value, error
+
+    lower, upper = space.limits({}, 1)
+    loose = ~(slot_sd < (upper - lower) / 2)
+    undetermined = {name: float(loose[:, slot].mean()) for name, slot in slots.items()}
+    correlation = {
+        (a, b): float(np.median(spread.slots[:, i, j] / (slot_sd[:, i] * slot_sd[:, j] + 1e-300)))
+        for (a, i), (b, j) in combinations(slots.items(), 2)
+    }
+    radii = [name for name in slots if space.parameters[name].unit == "µm"]
+    return Assessment(
+        model,
+        conditions,
+        values,
+        sd,
+        undetermined,
+        cones(spread.turns, space.structure.axes),
+        correlation,
+        {name: _radius_curve(model, conditions, name, radii) for name in radii},
+        _cautions(model, conditions, undetermined, bool(radii)),
+    )
+
+
+def _deviations(covariance: NDArray) -> NDArray:
+    return np.sqrt(abs(np.diagonal(covariance, axis1=1, axis2=2)))
+
+
+def _radius_curve(
+    model: CompartmentModel, conditions: Conditions, name: str, radius_names: list[str]
+) -> RadiusCurve:
+    space, slot = model.space, model.space.slot_of[name]
+    low, high = (ends[0, slot] for ends in space.limits({}, 1))
+    high = high if np.isfinite(high) else 2 * conditions.params[name].max()
+    radii = np.geomspace(max(low, high / 1000), high, _RADII)
+    rows = np.tile(np.arange(len(conditions.evecs))[:_TISSUES_PER_RADIUS], _RADII)
+    params = {key: values[rows] for key, values in conditions.params.items()}
+    # An elliptical cell keeps its shape as it grows.
+    growth = np.repeat(radii, len(rows) // _RADII) / params[name]
+    role = name.rpartition("radius")[0]
+    params |= {n: params[n] * growth for n in radius_names if n.rpartition("radius")[0] == role}
+    swept = replace(conditions, params=params, evecs=conditions.evecs[rows])
+    solution = swept.solution(model)
+    sd = _deviations(local_spread(model.layout, solution).slots)[:, slot]
+    return RadiusCurve(radii, np.median((sd / solution.values[:, slot]).reshape(_RADII, -1), 1))
+
+
+def _cautions(
+    model: CompartmentModel, conditions: Conditions, undetermined: Mapping[str, float], sized: bool
+) -> list[str]:
+    gtab, cautions = model.gtab, []
+    try:
+        refuse_undeterminable(model)
+    except InputError as error:
+        cautions.append(f"A fit would be refused. {error}")
+    if loose := [f"{name} ({share:.0%})" for name, share in undetermined.items() if share > 0.25]:
+        cautions.append(
+            f"In many of these tissues the bounds, and not the data, would set {', '.join(loose)}."
+        )
+    weighted = gtab.bvals > REFERENCE_B
+    if not weighted.any():
+        return cautions
+    n_times = len(set(cluster(gtab.big_delta[weighted], absolute=TIME_TOLERANCE))) if sized else 3
+    if n_times < 3:
+        cautions.append(
+            f"There is only {'one diffusion time' if n_times == 1 else 'a pair of diffusion times'}"
+            ". The radius may look precise here and still be biased in real tissue: fitted to one "
+            "Δ at a time, it drifts from 4.9 µm at 10 ms to 8.5 µm at 50 ms (Farzi 2021, Table V). "
+            "Use three or more."
+        )
+    n_shells = len(set(shell_labels(gtab, weighted)))
+    if n_shells < 3 and len(model.compartments) > 1:
+        cautions.append(
+            f"There is only {'one shell' if n_shells == 1 else 'a pair of shells'}. Fractions "
+            "come from the curvature of the decay with b: fitted to one shell at a time, the "
+            "cell fraction drifts from 62% to 34% (Farzi 2021, Table IV). Use three or more."
+        )
+    params = complete(model.space, conditions.params, {})
+    snr = model.attenuation(params, conditions.evecs) * conditions.unweighted_snr(gtab)
+    faint = np.mean(snr * model.options.precision(gtab) < 2)
+    if faint > 1 / 3:
+        cautions.append(
+            f"{faint:.0%} of the measurements have an SNR under 2. They add little, and a fit "
+            "may scatter more than is predicted here."
+        )
+    return cautions
