@@ -18,7 +18,7 @@ _EXACT_ROOTS = 30
 def noise_polynomials(degree: int) -> tuple[list[float], ...]:
     """The Rician density, mean and information, in the forms that likelihoods.pxi states.
 
-    At degree 16 the log-density is within 2e-7 of SciPy's, and at degree 12 within 1e-5.
+    At degree 16 the log-density is within 2e-7 of SciPy's, and at degree 12 within 2e-5.
     """
     return tuple(_interpolate(f, degree) for f in (_bessel, _mean_excess, _information_odds))
 

@@ -49,6 +49,14 @@ class BaselineRule(IntEnum):
     DIVIDED = 2  # the same, with residuals taken after dividing by it
 
 
+class Origin(IntEnum):
+    """The frame that a start turns."""
+
+    TENSOR = 0
+    BEST = 1
+    MIRROR = 2  # plus 0, 1 or 2: the best point's, mirrored along that array axis
+
+
 class Slot(NamedTuple):
     """One physical value. Fractions come first, and `others` name only earlier slots."""
 
@@ -121,4 +129,4 @@ class Solution(NamedTuple):
     summary: NDArray  # σ, log-likelihood, rmse, samples used, converged, χ²
     slopes: NDArray  # (slot, position)
     quadratic: NDArray  # the information with free baselines eliminated, then the gradient
-    coupling: NDArray  # (baseline, unknown) information
+    coupling: NDArray  # per baseline: its information with each unknown, its gradient, its own

@@ -115,7 +115,7 @@ cdef class Reporter(Workspace):
             np.full((count, 6), np.nan),
             np.zeros((count, v.model.n_slots, v.model.n_free)),
             np.zeros((count, n, n + 1)),
-            np.zeros((count, n_groups, n)),
+            np.zeros((count, n_groups, n + 2)),
         )
         (self.states, self.values, self.baselines, self.stiffness, self.summary,
          self.slopes, self.quadratic, self.coupling) = self.solution
@@ -137,7 +137,7 @@ cdef class Reporter(Workspace):
             if dot(v.scheme.group_start[i + 1] - start, v.used + start, v.used + start) > 0:
                 self.baselines[index, i] = self.best.baselines[i] * v.noise.unit
             self.stiffness[index, i] = v.local.stiffness[i]
-            for j in range(n):
+            for j in range(n + 2):
                 self.coupling[index, i, j] = v.local.coupling[i * MAX_UNKNOWNS + j]
         self.summary[index, 0] = self.best.sigma * v.noise.unit
         self.summary[index, 1] = log_likelihood(v, &self.best)

@@ -1,5 +1,9 @@
 # The search for the global optimum: descents from a list of starts, each raced against the best.
 
+cdef enum:
+    FROM_TENSOR, FROM_BEST, FROM_MIRROR
+
+
 cdef void principal_axes(double tensor[3][3], double frame[3][3]) noexcept nogil:
     """A right-handed frame of eigenvectors, largest eigenvalue first, by Jacobi rotations."""
     cdef double t, c, s, gap
@@ -46,13 +50,20 @@ cdef void tensor_frame(Voxel* v, real[:, ::1] estimator, double frame[3][3]) noe
 
 
 cdef void place_start(Voxel* v, Point* point, const double* start,
-                      const double frame[3][3]) noexcept nogil:
-    """A start is the positions (NaN keeps the point's), then a rotation of `frame`."""
+                      const double tensor_axes[3][3]) noexcept nogil:
+    """Move the best point so far to a start, as models/starts.py describes."""
     cdef const double* rotation = start + v.model.n_free
-    cdef int i, k
+    cdef double frame[3][3]
+    cdef int origin = <int>rotation[9], i, k
     for i in range(v.model.n_free):
         if isfinite(start[i]):
             point.position[i] = start[i]
+    for i in range(3):
+        for k in range(3):
+            frame[i][k] = tensor_axes[i][k] if origin == FROM_TENSOR else point.frame[i][k]
+            # Negating the other two components mirrors the axes and keeps them right-handed.
+            if origin >= FROM_MIRROR and k != origin - FROM_MIRROR:
+                frame[i][k] = -frame[i][k]
     for i in range(3):
         for k in range(3):
             point.frame[i][k] = (rotation[3 * i] * frame[0][k] + rotation[3 * i + 1] * frame[1][k]
@@ -125,10 +136,9 @@ cdef void search_voxel(Workspace work, const double[:, ::1] starts, real[:, ::1]
         if race and k >= limit:
             break
         copy_point(v, candidate, best)
-        if starts[k, v.model.n_free + 9]:
-            place_start(v, candidate, &starts[k, 0], best.frame)
-        else:
-            place_start(v, candidate, &starts[k, 0], frame)
+        place_start(v, candidate, &starts[k, 0], frame)
+        # Even a sharp optimum can have a better mirror image, so these tries come on top.
+        limit += starts[k, v.model.n_free + 9] >= <int>FROM_MIRROR
         # Starts compete at the best point's σ, which changes only when one of them wins.
         v.noise.sigma_free = sigma_free and not sigma_unknown
         evaluate(v, candidate, True)

@@ -41,4 +41,5 @@ from .fit import CompartmentFit as CompartmentFit
 from .model import CompartmentModel as CompartmentModel
 from .posterior import Posterior as Posterior
 from .storage import load_fit as load_fit
+from .tissue import draw_tissue as draw_tissue
 from .uncertainty import Mark as Mark

@@ -82,7 +82,7 @@ class Estimator:
         """Values, errors and marks by name, and all the marks of each voxel combined."""
         space, sigma, n_samples = self.space, solution.summary[:, 0], solution.summary[:, 3]
         spread = local_spread(self.layout, solution)
-        freedom = np.maximum(n_samples - self.n_fitted, 1)
+        freedom = np.maximum(n_samples - self.n_fitted + spread.extra_freedom, 1)
         excess = np.maximum(solution.summary[:, 5], 0) / freedom
         if self.layout.sigma_free:
             # The likeliest σ is too small, as the fit has absorbed part of the noise.

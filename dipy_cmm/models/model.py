@@ -195,7 +195,9 @@ class CompartmentModel(ReconstModel):
         """The default search."""
         refuse_undeterminable(self)
         n_fitted = self.n_parameters - self.options.sigma_free
-        return Estimator(self.layout, self.space, planned_starts(self.space), True, n_fitted)
+        return Estimator(
+            self.layout, self.space, planned_starts(self.space, self.gtab), True, n_fitted
+        )
 
     def check(self) -> None:
         """Raise what `fit` would, if the acquisition cannot determine this model."""

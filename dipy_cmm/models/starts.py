@@ -1,7 +1,7 @@
 """Where the descents begin.
 
-A start is a row: each free slot's position (NaN keeps the best point's), a rotation, and whether
-that turns the best point's frame (1) or the diffusion tensor's (0).
+A start is a row: each free slot's position (NaN keeps the best point's), a rotation, and the
+`Origin` of the frame that it turns.
 """
 
 from collections import Counter
@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
 
+from dipy_cmm._engine.layout import Origin
+from dipy_cmm.acquisition.table import PGSETable
 from dipy_cmm.models.space import ParameterSpace
 
 N_STARTS = 48
@@ -37,12 +39,12 @@ _SWAPS = [(0, 2, 1), (1, 0, 2), (1, 2, 0), (2, 0, 1), (2, 1, 0)]
 _AXIAL_SWAPS = [(1, 2, 0), (2, 0, 1)]
 
 
-def planned_starts(space: ParameterSpace) -> NDArray:
+def planned_starts(space: ParameterSpace, gtab: PGSETable) -> NDArray:
     """The default list, likeliest first. The search goes down it as far as a voxel needs."""
     terms, axes = space.structure.terms, space.structure.axes
     n_free = len(space.free)
     starts = random_starts(space, N_STARTS)
-    positions, rotations, from_best = starts[:, :n_free], starts[:, n_free:-1], starts[:, -1]
+    positions, rotations, origins = starts[:, :n_free], starts[:, n_free:-1], starts[:, -1]
     # Optima gather near the bounds.
     positions[:] = np.sin(_even_points(N_STARTS, n_free) * np.pi / 2).clip(0.14, 0.99) ** 2
     fractions = [column for column, slot in enumerate(space.free) if slot < len(terms)]
@@ -61,7 +63,7 @@ def planned_starts(space: ParameterSpace) -> NDArray:
             )
         if turn != "any":
             rotations[index] = _rotation(turn, uses[turn], swaps).ravel()
-        from_best[index] = 1
+        origins[index] = Origin.BEST
         uses.update([keep, turn])
 
     rotations[:3] = np.eye(3).ravel()
@@ -73,6 +75,11 @@ def planned_starts(space: ParameterSpace) -> NDArray:
             positions[:3, column] = 1 - positions[:3, column]
         if slot == space.structure.t2_slot:
             positions[1:, column] = np.nan
+
+    # Gradients along the array axes cannot tell a frame from its mirror images.
+    if axes and np.sum(abs(gtab.bvecs).max(axis=1) > 0.999) > np.count_nonzero(gtab.bvals) / 4:
+        mirrors = [[*[np.nan] * n_free, *np.eye(3).flat, Origin.MIRROR + k] for k in range(3)]
+        starts = np.insert(starts, np.repeat([3, 16, 32], 3), mirrors * 3, axis=0)
     return starts
 
 

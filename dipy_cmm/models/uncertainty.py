@@ -24,7 +24,7 @@ class Mark(IntFlag):
     AT_UPPER_BOUND = 2
     AT_CEILING = 4  # equal to a parameter that it may not exceed
     UNDETERMINED = 8
-    LEANING = 16  # would move by over a standard error without another parameter's bound
+    LEANING = 16  # depends on where another parameter's bound lies
 
 
 ON_BOUND = Mark.AT_LOWER_BOUND | Mark.AT_UPPER_BOUND | Mark.AT_CEILING
@@ -36,20 +36,26 @@ class Spread(NamedTuple):
     slots: NDArray  # covariance
     turns: NDArray  # covariance of turns about the three axes; 0 where they do not matter
     first_baseline: NDArray  # relative variance
+    extra_freedom: NDArray  # what the noise of measured baselines adds to the expected χ²
 
 
 def local_spread(layout: Layout, solution: Solution) -> Spread:
     """Invert the information. Parameters on a bound count as free, and all others are unknown."""
     covariance = _inverse(solution.quadratic[..., :-1])
     n_free = solution.slopes.shape[-1]
+    coupling, own = solution.coupling[..., :-2], solution.coupling[..., -1]
+    extra_freedom = np.zeros(len(covariance))
     if layout.baseline_rule == BaselineRule.FITTED:
         stiffness = np.where(solution.stiffness[:, 0] > 0, solution.stiffness[:, 0], np.inf)
-        drag = solution.coupling[:, :1] / stiffness[:, None, None]
+        drag = coupling[:, :1] / stiffness[:, None, None]
         first_baseline = 1 / stiffness + (drag @ covariance @ drag.mT)[:, 0, 0]
     else:
         # The noise of a measured baseline shifts its whole group, and the fit with it.
         variance = _measured_baseline_variance(layout, solution)
-        response = solution.coupling @ covariance
+        response = coupling @ covariance
+        # The fit absorbs part of each shift. The b=0 rows neither shift nor scatter about it.
+        unabsorbed = variance * (own - (response * coupling).sum(axis=2))
+        extra_freedom = (unabsorbed - 2 * (variance > 0)).sum(axis=1)
         covariance = covariance + response.mT @ (variance[..., None] * response)
         first_baseline = variance[:, 0]
 
@@ -58,7 +64,7 @@ def local_spread(layout: Layout, solution: Solution) -> Spread:
     turns = np.zeros((len(covariance), 3, 3))
     turns[:, axes[:, None], axes] = covariance[:, turned, turned]
     slots = solution.slopes @ covariance[:, :n_free, :n_free] @ solution.slopes.mT
-    return Spread(slots, turns, first_baseline)
+    return Spread(slots, turns, first_baseline, extra_freedom)
 
 
 def _inverse(information: NDArray) -> NDArray:
@@ -74,7 +80,8 @@ def _measured_baseline_variance(layout: Layout, solution: Solution) -> NDArray:
     levels = solution.baselines
     if layout.baseline_rule == BaselineRule.DIVIDED:
         levels = np.take_along_axis(levels, np.isfinite(levels).argmax(axis=1)[:, None], axis=1)
-    return np.nan_to_num(of_mean * (solution.summary[:, :1] / levels) ** 2)
+    variance = of_mean * (solution.summary[:, :1] / levels) ** 2
+    return np.where(np.isfinite(solution.baselines), variance, 0)
 
 
 def mark_slots(
@@ -110,24 +117,29 @@ def mark_slots(
 
 
 def _leaning(space: ParameterSpace, solution: Solution, marks: NDArray) -> NDArray[np.bool_]:
-    """Lift the bounds that a user could move, and see which slots the Newton step then shifts.
+    """Find the slots that owe their place to the bounds, where a user could move one of those.
 
-    A value of 0, a fraction of 1 and the ordering are physics, and stay.
+    Either holding the bounds removes over half of a slot's variance, so that it would follow
+    them, or without them the Newton step shifts it by more than its standard error.
     """
     values, n_fractions = solution.values, len(space.compartments)
-    physical = (marks == Mark.AT_CEILING) | ((marks > 0) & (values < 1e-12))
-    physical[:, :n_fractions] |= values[:, :n_fractions] > 1 - 1e-12
-    rows = np.flatnonzero(((marks > 0) & ~physical).any(axis=1))
-    quadratic, slopes = solution.quadratic[rows], solution.slopes[rows]
-    n_free = slopes.shape[-1]
-    held = np.zeros(quadratic.shape[:2], dtype=bool)
-    held[:, :n_free] = physical[rows][:, space.free]
-    both_move = ~(held[:, None] | held[..., None])
-    covariance = _inverse(quadratic[..., :-1] * both_move) * both_move
-    shift = slopes @ (covariance @ quadratic[..., -1:])[:, :n_free]
-    variance = ((slopes @ covariance[:, :n_free, :n_free]) * slopes).sum(axis=2)
+    # A value of 0, a fraction of 1 and the ordering are physics.
+    movable = (marks > 0) & (marks != Mark.AT_CEILING) & (values > 1e-12)
+    movable[:, :n_fractions] &= values[:, :n_fractions] < 1 - 1e-12
+    rows = np.flatnonzero(movable.any(axis=1))
+    information, gradient = solution.quadratic[rows, :, :-1], solution.quadratic[rows, :, -1:]
+    slopes = np.zeros((len(rows), values.shape[1], information.shape[1]))
+    slopes[..., : len(space.free)] = solution.slopes[rows]
+    loose = np.ones(information.shape[:2], dtype=bool)
+    loose[:, : len(space.free)] = marks[rows][:, space.free] == 0
+    both_loose = loose[:, None] & loose[..., None]
+    free, held = (
+        slopes @ _inverse(information),
+        slopes @ (_inverse(information * both_loose) * both_loose),
+    )
+    variance, held_variance = (free * slopes).sum(axis=2), (held * slopes).sum(axis=2)
     leaning = np.zeros(values.shape, dtype=bool)
-    leaning[rows] = shift[..., 0] ** 2 > variance
+    leaning[rows] = (variance > 2 * held_variance) | ((free @ gradient)[..., 0] ** 2 > variance)
     return leaning
 
 

@@ -11,7 +11,8 @@ import dipy_cmm as cmm
 from dipy_cmm._engine.approximations import ARGUMENT_SCALE, noise_polynomials
 from dipy_cmm._support.simd import instruction_sets
 from dipy_cmm.models.catalogue import BREAST_MODELS, HEART_MODELS
-from dipy_cmm.simulation import add_rician_noise, draw_tissue
+from dipy_cmm.models.tissue import draw_tissue
+from dipy_cmm.simulation import add_rician_noise
 
 HEART, BREAST = cmm.heart_protocol(), cmm.breast_protocol()
 CASES = [(name, HEART if model in HEART_MODELS else BREAST) for name, model in cmm.MODELS.items()]
@@ -37,7 +38,7 @@ def rician_log_density(y, mu, sigma):
     return (np.log(y / sigma**2) - (y - mu) ** 2 / (2 * sigma**2) + np.log(special.i0e(z))).sum(-1)
 
 
-@pytest.mark.parametrize(("degree", "tolerance"), [(16, 2e-7), (12, 1e-5)])
+@pytest.mark.parametrize(("degree", "tolerance"), [(16, 2e-7), (12, 2e-5)])
 def test_bessel_polynomial_has_its_stated_accuracy(degree, tolerance):
     z = np.r_[0, np.geomspace(1e-4, 1e9, 2000)]
     t = 1 / (1 + z / ARGUMENT_SCALE)

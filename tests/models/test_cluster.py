@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import dipy_cmm as cmm
-from dipy_cmm.simulation import add_rician_noise, draw_tissue
+from dipy_cmm.models.tissue import draw_tissue
+from dipy_cmm.simulation import add_rician_noise
 
 distributed = pytest.importorskip("distributed")
 
