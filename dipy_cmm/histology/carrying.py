@@ -118,7 +118,7 @@ def plane_carrier(
     if kind == "regions":
         if values.ndim > 3:
             raise InputError(f"Regions are one label a voxel, but these have shape {values.shape}.")
-        draw = sampler.regions(np.nan_to_num(values))
+        draw = sampler.regions(np.nan_to_num(values) if values.dtype.kind == "f" else values)
     elif kind == "directions":
         if values.shape[3:] not in ((3,), (3, 3)):
             raise InputError(f"Directions end in (3,) or (3, 3), but these are {values.shape}.")
@@ -179,9 +179,10 @@ class _Sampler:
 
     def picker(self, values: NDArray, fill: float) -> Callable[[NDArray], NDArray]:
         """A function that gives the values nearest to points, and `fill` outside the image."""
-        margins = [(1, 1)] * 3 + [(0, 0)] * (values.ndim - 3)
-        padded = np.pad(values, margins, constant_values=fill)
-        flat = np.ascontiguousarray(padded).reshape(-1, *values.shape[3:])
+        shape = (*np.add(self.source, 2), *values.shape[3:])
+        padded = np.full(shape, fill, np.float32 if np.isnan(fill) else values.dtype)
+        padded[1:-1, 1:-1, 1:-1] = values
+        flat = padded.reshape(-1, *values.shape[3:])
 
         def pick(points: NDArray) -> NDArray:
             voxels = tuple((points + np.float32(1.5)).astype(np.int32))
@@ -206,13 +207,13 @@ class _Sampler:
         return draw
 
     def map(self, values: NDArray) -> Callable[[int], NDArray]:
-        volumes = values.reshape(*self.source, -1).astype(np.float32)
+        volumes = values.reshape(*self.source, -1)
         pick = self.picker(volumes, np.nan)
-        known = np.isfinite(volumes)
         if len(self.offsets) > 1:
             return lambda plane: _mean(pick(self.points(plane)))
         # Dividing by the interpolated weight keeps unfitted voxels out of their neighbours.
-        filled, weights = np.where(known, volumes, 0), known.astype(np.float32)
+        known = np.isfinite(volumes)
+        filled, weights = np.where(known, volumes, 0).astype(np.float32), known.astype(np.float32)
 
         def draw(plane: int) -> NDArray:
             points = self.points(plane)[:, 0]

@@ -90,15 +90,24 @@ class Registration:
 
         The options are those of `dipy_cmm.histology.carry`.
         """
-        if choose("destination", to, ("histology", "mri")) == "mri":
-            return carry(values, affine, grid or self.mri, self.matrix, **options)
-        return carry(values, affine, grid or self.histology, np.linalg.inv(self.matrix), **options)
+        return carry(values, affine, *self._toward(to, grid), **options)
 
     def planes(
-        self, values: ArrayLike, affine: ArrayLike, grid: Grid, **options: Any
+        self,
+        values: ArrayLike,
+        affine: ArrayLike,
+        to: str,
+        *,
+        grid: Grid | None = None,
+        **options: Any,
     ) -> Callable[[int], NDArray]:
-        """A function that carries an MRI image to one plane of a grid in the histology's space."""
-        return plane_carrier(values, affine, grid, np.linalg.inv(self.matrix), **options)
+        """A function that gives one plane of what `carry` gives whole."""
+        return plane_carrier(values, affine, *self._toward(to, grid), **options)
+
+    def _toward(self, to: str, grid: Grid | None) -> tuple[Grid, NDArray]:
+        if choose("destination", to, ("histology", "mri")) == "mri":
+            return grid or self.mri, self.matrix
+        return grid or self.histology, np.linalg.inv(self.matrix)
 
     def write(self, folder: Path) -> None:
         """Write `REGISTRATION_FILES` into an empty folder."""

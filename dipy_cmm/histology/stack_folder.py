@@ -1,23 +1,18 @@
 """Save a stack, one plane at a time, and read it back."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import joblib
-import nibabel as nib
 import numpy as np
-from nibabel.openers import ImageOpener
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from dipy_cmm._support.errors import import_extra
-from dipy_cmm._support.parallel import map_chunks, slices
 from dipy_cmm._support.staging import staged_outputs
 from dipy_cmm._support.text import write_csv
+from dipy_cmm.histology.carrying import Grid
+from dipy_cmm.histology.planes import save_planes
 from dipy_cmm.histology.records import reading_record, write_record
 from dipy_cmm.histology.stack import Stack, StackedSection
 from dipy_cmm.histology.transforms import save_section_transform
@@ -37,7 +32,7 @@ def write_stack(stack: Stack, folder: Path, destination: Path, *, n_jobs: int = 
     pillow = import_extra("PIL.Image", "imaging")
     (folder / PICTURES).mkdir()
     by_plane = {section.plane: section for section in stack.sections}
-    empty = np.zeros(stack.shape[1::-1], np.uint8)
+    empty = np.zeros(stack.shape[:2], np.uint8)
 
     def draw(plane: int) -> tuple[NDArray, NDArray]:
         section = by_plane.get(plane)
@@ -47,16 +42,9 @@ def write_stack(stack: Stack, folder: Path, destination: Path, *, n_jobs: int = 
         path = picture_path(folder, section)
         pillow.fromarray(picture).save(path, compress_level=1)
         save_section_transform(path.with_suffix(".tfm"), section.matrix @ stack.grid)
-        return stain, mask
+        return stain.T, mask.T
 
-    planes = range(stack.shape[2])
-    # Threads would run ahead of the writer, and hold every plane, if given all at once.
-    batches = slices(len(planes), 2 * joblib.effective_n_jobs(n_jobs))
-    with _volume(folder / VOLUME, stack) as volume, _volume(folder / MASK, stack) as masks:
-        for batch in tqdm(batches, "Writing", disable=None, delay=1):
-            for stain, mask in map_chunks(draw, planes[batch], n_jobs=n_jobs):
-                volume.write(stain.tobytes())
-                masks.write(mask.tobytes())
+    save_planes([folder / VOLUME, folder / MASK], Grid(stack.shape, stack.affine), draw, n_jobs)
 
     fields = asdict(stack)
     for section in fields["sections"]:
@@ -85,20 +73,6 @@ def section_table(stack: Stack) -> tuple[list[str], list[list[Any]]]:
 def picture_path(folder: str | Path, section: StackedSection) -> Path:
     """Where a stack's folder keeps a section's aligned picture."""
     return Path(folder, PICTURES, f"{section.plane:04d}_{section.path.stem}.png")
-
-
-@contextmanager
-def _volume(path: Path, stack: Stack) -> Iterator[Any]:
-    """A NIfTI file of bytes, open after its header. Its planes follow one another."""
-    header = nib.Nifti1Header()
-    header.set_data_shape(stack.shape)
-    header.set_data_dtype(np.uint8)
-    header.set_qform(stack.affine, code="aligned")
-    header.set_sform(stack.affine, code="aligned")
-    header.set_xyzt_units("mm")
-    with ImageOpener(str(path), "wb") as file:
-        header.write_to(file)
-        yield file
 
 
 def load_stack(folder: str | Path) -> Stack:

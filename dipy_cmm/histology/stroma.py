@@ -166,7 +166,9 @@ def compare_stroma(
     shape = (*(int(length / step) + 1 for length in stack.shape[:2]), stack.shape[2])
     grid = Grid(shape, stack.affine @ from_matvec(np.diag([step, step, 1])))
     first = directions[..., 0] if directions.ndim == 5 else directions
-    carried = registration.planes(first, affine, grid, kind="directions", nearest=True)
+    carried = registration.planes(
+        first, affine, "histology", grid=grid, kind="directions", nearest=True
+    )
 
     def compare(section: StackedSection) -> StromaComparison:
         plane = carried(section.plane)

@@ -164,10 +164,13 @@ class _SectionDrawer:
         grid = Grid(shape, stack.affine @ to_stack)
         self.extent = (-0.5, shape[0] * self.factor - 0.5, shape[1] * self.factor - 0.5, -0.5)
         self.maps = {
-            name: (registration.planes(*image, grid, kind="map"), _limits(image[0]))
+            name: (
+                registration.planes(*image, "histology", grid=grid, kind="map"),
+                _limits(image[0]),
+            )
             for name, image in maps.items()
         }
-        self.regions = registration.planes(*regions, grid, kind="regions")
+        self.regions = registration.planes(*regions, "histology", grid=grid, kind="regions")
         self.labels = np.setdiff1d(np.nan_to_num(regions[0]), [0])
 
     def draw(self, section: StackedSection) -> Picture:

@@ -76,6 +76,14 @@ def test_carry_there_and_back(block, project, tmp_path, monkeypatch):
     assert not (tmp_path / "wrong").exists()
 
 
+def test_itk_places_the_stack_as_the_record_does(project):
+    stack = histology.load_stack(project / "stack")
+    image = SimpleITK.ReadImage(project / "stack" / "stack.nii.gz")
+    place = np.multiply(image.TransformIndexToPhysicalPoint((5, 7, 3)), [-1, -1, 1])
+    np.testing.assert_allclose(place, apply_affine(stack.affine, (5, 7, 3)), atol=1e-4)
+    assert np.array_equal(SimpleITK.GetArrayFromImage(image)[3], stack.draw(stack.sections[3])[1])
+
+
 def test_itk_redraws_a_section_from_its_transform(project):
     aligned = project / "stack" / "aligned" / "0003_s3.png"
     target = SimpleITK.ReadImage(aligned)

@@ -46,8 +46,9 @@ class CarryFlow(Flow):
         to = choose("destination", to, ("histology", "mri"))
         import numpy as np
 
-        from dipy_cmm._support.images import ImageFile, save_map
+        from dipy_cmm._support.images import ImageFile
         from dipy_cmm.histology.carrying import Grid, kind_of
+        from dipy_cmm.histology.planes import save_planes
         from dipy_cmm.histology.registration import load_registration
 
         images = {
@@ -71,8 +72,6 @@ class CarryFlow(Flow):
                 if own_kind is None and image.path not in named:
                     self.say(f"Left out {image.path}: name it, with --kind, to carry it.")
                     continue
-                carried = registration.carry(
-                    values, image.affine, to, grid=grid, kind=own_kind, n_jobs=n_jobs
-                )
-                save_map(folder / name, carried, grid.affine)
+                draw = registration.planes(values, image.affine, to, grid=grid, kind=own_kind)
+                save_planes([folder / name], grid, draw, n_jobs)
                 self.say(f"Carried {image.path} as {own_kind}, to {Path(out_dir, name)}")
