@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dipy_cmm._support.errors import InputError
-from dipy_cmm.inference.misfit import residual_findings, spread_sample
+from dipy_cmm.inference.misfit import LEAST_SNR, above_noise, residual_findings, spread_sample
 from dipy_cmm.models.estimator import Status
 from dipy_cmm.models.fit import CompartmentFit
 from dipy_cmm.models.model import CompartmentModel
@@ -15,6 +15,7 @@ from dipy_cmm.models.uncertainty import ON_BOUND, Mark
 
 # Bounds that hold this share of the voxels get a sentence each, up to a number of sentences.
 _COMMON, _MAX_BOUND_SENTENCES = 0.05, 3
+_TRACE = 0.02  # a fraction that noise alone reaches
 
 
 class _Finding(NamedTuple):
@@ -58,11 +59,16 @@ def findings(fit: CompartmentFit, data: ArrayLike, mask: ArrayLike | None = None
         if mask.shape != fit.shape:
             raise InputError(f"The mask has shape {mask.shape}, but the fit's is {fit.shape}.")
     sample = spread_sample(fit, data, mask)
-    fit = fit if mask is None else fit[mask]
-    total = int(np.count_nonzero(fit.fitted))
-    found = list(_failures(fit, total))
+    clear = above_noise(fit, mask)
+    total = int(np.count_nonzero(clear))
+    found = list(_failures(fit.maps["status"][... if mask is None else mask], total))
     if total:
         found += [_Finding(total, text) for text in residual_findings(sample)]
+        if total < np.count_nonzero(fit.fitted):
+            # Cutting every map of a large image would take longer than all the rest.
+            needed = [n + end for n in fit.model.parameters for end in ("", "_stderr", "_marks")]
+            maps = {name: fit.maps[name] for name in (*needed, "cone", "status")}
+            fit = CompartmentFit(fit.model, maps)[clear]
         found += [*_bounds(fit, total), *_doubts(fit, total)]
     return [finding.text for finding in sorted(found, key=lambda finding: -finding.voxels)]
 
@@ -84,7 +90,7 @@ def summary_table(fit: CompartmentFit) -> tuple[list[str], list[list[str]]]:
         finite = errors[np.isfinite(errors)]
         error = f"{np.median(finite):.2g}" if finite.size else "∞"
         shares = [
-            _percent(np.count_nonzero(marks & mark), len(fitted))
+            _percent(int(np.count_nonzero(marks & mark)), len(fitted))
             for mark in (ON_BOUND, Mark.UNDETERMINED, Mark.LEANING)
         ]
         spread = f"{low:.4g} to {high:.4g}"
@@ -113,8 +119,16 @@ def _voxels(count: int, total: int) -> str:
     return f"{count:,} voxel{'s' * (count != 1)} ({_percent(count, total)})"
 
 
-def _failures(fit: CompartmentFit, total: int) -> Iterator[_Finding]:
-    unusable = int(np.count_nonzero(fit.status & Status.UNUSABLE))
+def _failures(status: NDArray, clear: int) -> Iterator[_Finding]:
+    unusable = int(np.count_nonzero(status & Status.UNUSABLE))
+    total = int(np.count_nonzero(status & Status.OUTSIDE_MASK == 0)) - unusable
+    if total > clear:
+        yield _Finding(
+            total - clear,
+            f"S0 is under {LEAST_SNR} σ in {_voxels(total - clear, total)}, so their values are "
+            "little but noise. Leave air out with a mask. The remarks on bounds, errors and "
+            "residuals are about the other voxels.",
+        )
     if unusable:
         yield _Finding(
             unusable,
@@ -124,7 +138,7 @@ def _failures(fit: CompartmentFit, total: int) -> Iterator[_Finding]:
         )
     elif not total:
         yield _Finding(0, "No voxel was fitted, as the mask is empty.")
-    unconverged = int(np.count_nonzero(fit.status & Status.NOT_CONVERGED))
+    unconverged = int(np.count_nonzero(status & Status.NOT_CONVERGED))
     if unconverged:
         yield _Finding(
             unconverged,
@@ -145,7 +159,7 @@ def _bounds(fit: CompartmentFit, total: int) -> Iterator[_Finding]:
     rest = [contact for contact in movable if contact not in common]
     groups = {
         "On a bound": [c for c in rest if not c.undetected],
-        "On a bound, mostly where the compartment's fraction cannot be told from 0": [
+        "On a bound, mostly where the compartment is all but absent": [
             c for c in rest if c.undetected
         ],
         "On a limit that cannot be moved": [c for c in contacts if not c.option],
@@ -187,8 +201,9 @@ def _undetected(fit: CompartmentFit, name: str, where: NDArray) -> bool:
         fraction = prefix + "fraction"
         if name.startswith(prefix) and name != fraction:
             values, errors = fit.maps[fraction][where], fit.maps[f"{fraction}_stderr"][where]
-            # A fraction on its bound of 1 has an infinite error too.
-            return bool(np.mean(values <= np.minimum(2 * errors, 0.5)) > 0.5)
+            # A fraction that a bound holds above 0 has an infinite error, but is there.
+            held = (fit.maps[f"{fraction}_marks"][where] & ON_BOUND > 0) & (values > 1e-9)
+            return bool(np.mean((values <= 2 * errors) & ~held | (values < _TRACE)) > 0.5)
     return False
 
 
@@ -229,8 +244,8 @@ def _doubts(fit: CompartmentFit, total: int) -> Iterator[_Finding]:
     if any(leaning.values()):
         yield _Finding(
             max(leaning.values()),
-            f"Leaning on another parameter's bound: {_shares(leaning, total)}. Without that "
-            "bound, these values would move by more than their standard error.",
+            f"Leaning on another parameter's bound: {_shares(leaning, total)}. These values "
+            "would move with that bound, by more than their standard errors suggest.",
         )
     if any(undetermined.values()):
         yield _Finding(

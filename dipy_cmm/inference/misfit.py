@@ -13,6 +13,7 @@ from dipy_cmm.inference.outliers import expected_magnitude, standardised_residua
 from dipy_cmm.models.fit import CompartmentFit
 
 _SAMPLE_VALUES = 120_000
+LEAST_SNR = 4  # a fit to air finds an S0 of up to about 3 σ
 # A mean residual is reported if it is large enough to matter, in σ, and too large for chance.
 _SHELL_BIAS, _VOLUME_BIAS, _SIGNIFICANT = 0.35, 1.5, 4.5
 # Trial floors, in units of the spread, and the ln L per voxel that one of them must gain.
@@ -58,12 +59,26 @@ def voxels_at(fit: CompartmentFit, data: ArrayLike, flat_index: ArrayLike) -> Sa
     return Sample(part, data[None][index].astype(float))
 
 
+def above_noise(fit: CompartmentFit, mask: NDArray | None = None) -> NDArray[np.bool_]:
+    """The fitted voxels of `mask` without those of air, unless that leaves none."""
+    gtab, options = fit.model.gtab, fit.model.options
+    level = np.fmax.reduce(fit.baselines, axis=-1)
+    if options.baseline == "t2":
+        level = fit.s0 * np.exp(-gtab.echo_time.min() / fit.t2)
+    noise = fit.sigma
+    if options.noise_floor is not None:
+        noise = np.maximum(noise, np.nanmedian(options.noise_floor) / 2)
+    fitted = fit.fitted if mask is None else fit.fitted & mask
+    clear = fitted & (level * np.median(options.precision(gtab)) > LEAST_SNR * noise)
+    return np.asarray(clear if clear.any() else fitted)
+
+
 def spread_sample(fit: CompartmentFit, data: ArrayLike, mask: NDArray | None = None) -> Sample:
-    """A few hundred of the fitted voxels in `mask`, always the same ones, as a (voxels, 1) grid.
+    """A few hundred of the voxels `above_noise`, always the same ones, as a (voxels, 1) grid.
 
     The second axis keeps a map of σ from being taken for one value per volume.
     """
-    fitted = np.flatnonzero(fit.fitted if mask is None else fit.fitted & mask)
+    fitted = np.flatnonzero(above_noise(fit, mask))
     count = max(_SAMPLE_VALUES // len(fit.model.gtab), 30)
     if len(fitted) > count:
         fitted = np.sort(np.random.default_rng(0).choice(fitted, count, replace=False))
@@ -206,13 +221,13 @@ def _hidden_floor(sample: Sample) -> _Floor | None:
     if np.median(gains) < _FLOOR_GAIN or gains.sum() < _FLOOR_TOTAL_GAIN:
         return None
 
-    # A floor also helps a model that lacks a slow pool, but then leaves most of the structure.
+    # A floor also helps a model that lacks a slow pool, but then leaves some of the structure.
     groups, scores = shell_groups(fit.model.gtab), []
     for candidate in (plain, best):
         means, counts = group_means(standardised_residuals(candidate, data, n_jobs=1), groups)
         scores.append(np.nanmean(counts * means**2))
     level = float(np.median(best.model.options.noise_floor))
-    return _Floor(level, level / np.median(fit.sigma), scores[1] < max(scores[0] / 2, 2))
+    return _Floor(level, level / np.median(fit.sigma), scores[1] < max(scores[0] / 8, 2))
 
 
 def _shells_and_floor(sample: Sample, residuals: NDArray, relative: NDArray) -> str:

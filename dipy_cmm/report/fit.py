@@ -13,7 +13,7 @@ from dipy_cmm._support.errors import InputError
 from dipy_cmm.acquisition.summary import summary_table as acquisition_table
 from dipy_cmm.inference.findings import findings as find_problems
 from dipy_cmm.inference.findings import summary_table, varying_parameters
-from dipy_cmm.inference.misfit import relative_signals, spread_sample
+from dipy_cmm.inference.misfit import above_noise, relative_signals, spread_sample
 from dipy_cmm.models.fit import CompartmentFit
 from dipy_cmm.models.posterior import Posterior
 from dipy_cmm.report import fit_maps, fit_signals
@@ -31,7 +31,7 @@ _WIDTH = 11.0  # inches
 _MAX_DETAILED = 2
 _RUNNER_UP_SHARE = 0.15  # a second model is detailed if it wins this many voxels
 _MAX_LISTED_VOXELS = 6
-_UNMIXED_RHAT = 1.05
+_UNMIXED_RHAT = 1.1
 
 
 def write_fit_report(
@@ -61,14 +61,16 @@ def write_fit_report(
         Sentences about the acquisition and the noise.
     findings : mapping of model name to sequence of str, optional
         From `dipy_cmm.inference.findings.findings`, which is run for any that are missing. With
-        a selection, it is run on the voxels that the model won.
+        a selection they are not used: each model is judged anew on the voxels that it won.
     selection : Selection, optional
         Among `fits`, in their order.
     posteriors : mapping of model name to Posterior, optional
     """
-    fits = [fits] if isinstance(fits, CompartmentFit) else list(fits)
-    if not fits:
-        raise InputError("A report needs at least one fit.")
+    if isinstance(fits, CompartmentFit) or not fits:
+        raise InputError("A report needs a list of one or more fits.")
+    fits = list(fits)
+    if len(fits) == 1 or (selection is not None and np.all(selection.best < 0)):
+        selection = None
     data, findings, posteriors = np.asarray(data), findings or {}, posteriors or {}
     detailed = _most_selected(fits, selection)
     plane = fit_maps.central_plane(detailed[0].fitted)
@@ -77,13 +79,13 @@ def write_fit_report(
     alerts: list[Block] = []
     for fit in detailed:
         name = fit.model.name
-        texts, label = findings.get(name), name
-        if texts is None and selection is not None and len(fits) > 1 and fit.fitted.any():
+        if selection is not None:
+            # What a model does where another explains the data better is of no concern.
             texts = find_problems(fit, data, _chosen(fit, fits, selection))
-            label += ", where selected"
-        elif texts is None:
-            texts = find_problems(fit, data)
-        alerts += [Alert(f"{label}: {text}" if len(fits) > 1 else text) for text in texts]
+            alerts += [Alert(f"Where {name} was selected: {text}") for text in texts]
+        else:
+            texts = list(findings[name]) if name in findings else find_problems(fit, data)
+            alerts += [Alert(f"{name}: {text}" if len(fits) > 1 else text) for text in texts]
         if name in posteriors:
             alerts += _unmixed(fit, posteriors[name])
     clean = "Nothing: no value is undetermined or on a bound, and the residuals look like noise."
@@ -91,7 +93,7 @@ def write_fit_report(
         Section("What needs attention", alerts or [clean]),
         Section("Acquisition", _acquisition(detailed[0], affine, notes)),
     ]
-    if selection is not None and len(fits) > 1 and np.any(selection.best >= 0):
+    if selection is not None:
         sections.append(Section("Model selection", _selection(selection, detailed, plane, aspect)))
     for fit in detailed:
         if fit.fitted.any():
@@ -105,7 +107,7 @@ def write_fit_report(
                 blocks = _posterior(fit, data, posteriors[name], chosen)
                 sections.append(Section(f"Posterior: {name}", blocks))
     models = [fit.model for fit in (*detailed, *(f for f in fits if f not in detailed))]
-    criterion = None if selection is None or len(fits) < 2 else selection.criterion.upper()
+    criterion = None if selection is None else selection.criterion.upper()
     methods = methods_text(models, criterion=criterion, sampled=bool(posteriors))
     write_page(path, title, [*sections, Section("Methods", [methods, *REFERENCES])])
 
@@ -128,14 +130,14 @@ def _most_selected(
 def _chosen(
     fit: CompartmentFit, fits: list[CompartmentFit], selection: "Selection | None"
 ) -> NDArray[np.bool_]:
-    """The voxels from which examples are taken: those that the model won, if any."""
-    won = selection is not None and np.asarray(selection.best) == fits.index(fit)
-    return np.asarray(fit.fitted & won if np.any(won) else fit.fitted)
+    """The voxels from which examples are taken: those that the model won, if it competed."""
+    won = selection is None or np.asarray(selection.best) == fits.index(fit)
+    return np.asarray(fit.fitted & won)
 
 
 def _typical_and_worst(fit: CompartmentFit, among: NDArray) -> dict[str, Voxel]:
     """The voxels of median and of greatest rmse. Of an even number, the better is typical."""
-    flat = np.flatnonzero(among)
+    flat = np.flatnonzero(above_noise(fit, among))
     flat = flat[np.argsort(np.take(fit.maps["rmse"], flat))]
     picks = {flat[-1]: "worst", flat[(len(flat) - 1) // 2]: "typical"}
     return {
@@ -328,7 +330,8 @@ def _posterior(
     voxel = _typical_and_worst(fit, among if among.any() else sampled)["typical"]
     one = fit_signals.one_voxel(fit, data, voxel)
     try:
-        chains, origin = {n: c[:, :, *voxel] for n, c in posterior.chains.items()}, ""
+        index: Any = (..., *voxel)
+        chains, origin = {name: draws[index] for name, draws in posterior.chains.items()}, ""
     except InputError:
         chains = one.fit.model.sample(one.data, keep_chains=True, n_jobs=1, progress=False).chains
         origin = ", sampled anew with the default sampler"

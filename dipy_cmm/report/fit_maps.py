@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
 from dipy_cmm._support.errors import InputError, choose
+from dipy_cmm.inference.misfit import above_noise
 from dipy_cmm.models.fit import CompartmentFit
 from dipy_cmm.models.uncertainty import Mark
 from dipy_cmm.report.plots import plot_map
@@ -98,6 +99,7 @@ def plot_parameter(
     values = np.where(undetermined, np.nan, fit.maps[name + "_stderr" * error] * factor)
     shown = _draw(
         ax,
+        fit,
         values,
         error=error,
         label=unit,
@@ -137,7 +139,9 @@ def plot_cone(
         raise InputError(f"The axis must be 1, 2 or 3, not {axis}.")
     fit, aspect = _shown(fit, aspect)
     cone = fit.cone[..., axis - 1]
-    shown = _draw(ax, cone, error=True, label="°", title=f"95% cone, axis {axis}", aspect=aspect)
+    shown = _draw(
+        ax, fit, cone, error=True, label="°", title=f"95% cone, axis {axis}", aspect=aspect
+    )
     _cover(ax, np.isinf(cone), UNDETERMINED_COLOUR)
     return shown
 
@@ -145,7 +149,7 @@ def plot_cone(
 def plot_rmse(ax: Axes, fit: CompartmentFit, *, aspect: float | None = None) -> AxesImage:
     """Map the residuals' root mean square. The arguments are `plot_parameter`'s."""
     fit, aspect = _shown(fit, aspect)
-    return _draw(ax, fit.rmse * 100, error=True, label="% of S0", title="rmse", aspect=aspect)
+    return _draw(ax, fit, fit.rmse * 100, error=True, label="% of S0", title="rmse", aspect=aspect)
 
 
 def plot_best_model(ax: Axes, best: ArrayLike, names: list[str], *, aspect: float = 1.0) -> None:
@@ -190,10 +194,13 @@ def _legible(shape: tuple[int, ...], aspect: float) -> float:
     return float(np.clip(aspect, square / _MAX_ELONGATION, square * _MAX_ELONGATION))
 
 
-def _draw(ax: Axes, values: NDArray, *, error: bool, **options: Any) -> AxesImage:
-    finite = values[np.isfinite(values)]
-    if error and finite.size and not options.get("limits"):
-        options["limits"] = (0, 1.2 * np.percentile(finite, 98) or 1)
+def _draw(
+    ax: Axes, fit: CompartmentFit, values: NDArray, *, error: bool, **options: Any
+) -> AxesImage:
+    finite = values[above_noise(fit, np.isfinite(values))]
+    if finite.size and not options.get("limits"):
+        low, high = np.percentile(finite, [1, 99])
+        options["limits"] = (0, 1.2 * high or 1) if error else (low, high)
     cmap = "Blues" if error else "viridis"
     shown = plot_map(ax, values, cmap=cmap, colorbar=bool(finite.size), **options)
     if shown.colorbar:

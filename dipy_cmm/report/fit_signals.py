@@ -26,6 +26,7 @@ from dipy_cmm.models.fit import CompartmentFit
 from dipy_cmm.report.fit_maps import display_unit
 
 _MAX_LABELS = 8
+_WIDE_B = 5000
 _B_LABEL = "b (s/mm²)"
 Voxel = tuple[int, ...]
 
@@ -52,9 +53,9 @@ def plot_decay(ax: Axes, fit: CompartmentFit, data: ArrayLike, voxel: Voxel = ()
     for own, b, colour, label in _timings(gtab, shells):
         ax.plot(b, fitted[own], "-" if len(b) > 1 else "_", color=colour, lw=1, markersize=12)
         ax.plot(b, measured[own], "o", color=colour, markersize=4, label=label)
-    ax.set(xlabel=_B_LABEL, ylabel="signal / S0")
+    ax.set_ylabel("signal / S0")
     ax.set_ylim(bottom=min(0, np.nanmin(measured)))
-    _legend(ax)
+    _finish_b_axis(ax, gtab)
 
 
 def plot_signal(ax: Axes, fit: CompartmentFit, data: ArrayLike, voxel: Voxel = ()) -> None:
@@ -74,7 +75,7 @@ def plot_signal(ax: Axes, fit: CompartmentFit, data: ArrayLike, voxel: Voxel = (
     few = len(starts) <= 2 * _MAX_LABELS
     for values, style, label in ((fitted, "k-", "fitted"), (floor, "C2--", "noise floor")):
         if np.nanmax(values) > 0:
-            gaps = starts[1:] if few else []
+            gaps = starts[1:] if few else starts[:0]
             line = (np.insert(v, gaps, np.nan) for v in (x.astype(float), values[order]))
             ax.plot(*line, style, linewidth=0.8, label=label)
     ax.set(xlabel="measurements, by Δ and then b", ylabel="signal / S0", xlim=(-2, len(x) + 1))
@@ -100,8 +101,8 @@ def plot_residuals(ax: Axes, fit: CompartmentFit, data: ArrayLike) -> None:
         ax.vlines(b, (means - reach)[own], (means + reach)[own], color=colour, linewidth=0.8)
     # A scale that followed the data would make a good fit look structured.
     limit = 1.1 * np.nanmax(abs(means) + reach, initial=0.9)
-    ax.set(xlabel=_B_LABEL, ylabel="measured − fitted (σ)", ylim=(-limit, limit))
-    _legend(ax)
+    ax.set(ylabel="measured − fitted (σ)", ylim=(-limit, limit))
+    _finish_b_axis(ax, fit.model.gtab)
 
 
 def plot_posterior(ax: Axes, draws: ArrayLike, fit: CompartmentFit, name: str) -> None:
@@ -173,6 +174,15 @@ def _timings(gtab: PGSETable, shells: NDArray) -> Iterator[tuple[NDArray, NDArra
         yield own, b[own], colormaps["turbo"](0.05 + 0.9 * timing / max(count - 1, 1)), label
 
 
-def _legend(ax: Axes) -> None:
+def _finish_b_axis(ax: Axes, gtab: PGSETable) -> None:
+    ax.set_xlabel(_B_LABEL)
+    highest = gtab.bvals.max()
+    if highest > _WIDE_B:
+        # On a linear axis, the many low shells would hide each other.
+        ax.set_xscale(
+            "function", functions=(lambda b: np.sign(b) * abs(b) ** 0.5, lambda q: q * abs(q))
+        )
+        ax.set_xticks([float(f"{b:.1g}") for b in highest * np.array([0, 0.04, 0.18, 0.45, 0.9])])
+        ax.set_xlim(-0.001 * highest, 1.1 * highest)
     if count := len(ax.get_legend_handles_labels()[1]):
         ax.legend(loc="upper right", ncols=1 + (count > 5), fontsize="x-small", columnspacing=0.5)

@@ -1,0 +1,177 @@
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.inference.findings import findings, summary_table
+from dipy_cmm.models import get_model
+from dipy_cmm.simulation import add_rician_noise, heart_phantom, tumour_phantom
+from dipy_cmm.workflows.model_options import parse_ranges
+
+MODEL = "cylinder-pancake"
+
+
+@pytest.fixture(scope="module")
+def heart():
+    """A table, and the noise-free signals of 100 voxels with S0 = 1000 and radii near 7 µm."""
+    phantom = heart_phantom((14, 14, 8), snr=np.inf)
+    return phantom.gtab, phantom.data[phantom.mask][::2][:100]
+
+
+@pytest.fixture(scope="module")
+def scan(heart):
+    return heart[0], add_rician_noise(heart[1], 4, seed=0)
+
+
+def said(gtab, data, model=MODEL, **options):
+    return findings(get_model(model, gtab, **options).fit(data), data)
+
+
+def only(sentences, words):
+    (sentence,) = (sentence for sentence in sentences if words in sentence)
+    return sentence
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"sigma": 4}, {"baseline": "b0"}, {"baseline": "t2"}, {"noise": "gaussian"}]
+)
+def test_nothing_is_said_of_a_good_fit(scan, options):
+    assert said(*scan, **options) == []
+
+
+def test_nothing_is_said_of_noise_free_data(heart):
+    assert said(*heart) == []
+
+
+@pytest.mark.parametrize(("bounds", "side", "value"), [((1, 5), "upper", 5), ((9, 20), "lower", 9)])
+def test_the_suggested_option_frees_a_parameter(scan, bounds, side, value):
+    sentences = said(*scan, bounds={"ic_radius": bounds})
+    sentence = only(sentences, f"ic_radius sits on its {side} bound of {value} µm in 100 voxels")
+    assert "ic_fraction" in only(sentences, "Leaning")
+    assert "ic_radius in 100%" in only(sentences, "Undetermined")
+    wider = parse_ranges(re.search(r"--bounds (.*)\.$", sentence)[1])
+    fit = get_model(MODEL, scan[0], bounds=wider).fit(scan[1])
+    assert fit.at_bound["ic_radius"].mean() < 0.5
+
+
+def test_in_vivo_bounds_are_offered_only_where_they_are_wider(heart):
+    gtab = heart[0]
+    values = {"ic_fraction": 0.7, "ic_radius": 7, "ic_diffusivity": 2.2e-3}
+    values |= {"ec_diffusivity": 2.8e-3, "ec_diffusivity3": 1e-3}
+    signal = get_model(MODEL, gtab).predict(values, S0=np.full(20, 1000))
+    data = add_rician_noise(signal, 3, seed=0)
+    assert "--tissue in_vivo" in only(said(gtab, data), "ic_diffusivity sits on its upper")
+    assert not any("ic_diffusivity sits" in s for s in said(gtab, data, tissue="in_vivo"))
+    narrow = said(gtab, data, bounds={"ic_diffusivity": (1e-3, 2e-3)})
+    assert "--tissue" not in only(narrow, "ic_diffusivity sits")
+
+
+def test_no_option_is_offered_for_physics(heart):
+    gtab = heart[0]
+    values = {"ic_fraction": 0.6, "ic_radius": 7, "ic_diffusivity": 1e-3}
+    values |= {"ec_diffusivity": 2.5e-3, "ec_diffusivity3": 0}
+    signal = get_model(MODEL, gtab).predict(values, S0=np.full(20, 1000))
+    sentences = said(gtab, add_rician_noise(signal, 4, seed=0))
+    assert "ec_diffusivity3 on 0 mm²/s in" in only(sentences, "cannot be moved")
+    assert not any("--bounds" in sentence for sentence in sentences)
+    data = add_rician_noise(1000 * np.exp(-gtab.bvals * 1e-3) * np.ones((60, 1)), 10, seed=0)
+    # An ordered parameter stops at a fixed ceiling, whatever its own bounds.
+    sentences = said(gtab, data, "zeppelin", fixed={"diffusivity": 0.8e-3})
+    assert "diffusivity2 on its ceiling (diffusivity) in 60" in only(sentences, "cannot be moved")
+    assert not any("--bounds" in sentence for sentence in sentences)
+
+
+def test_a_bound_of_an_absent_compartment_is_told_apart():
+    tumour = tumour_phantom((16, 16, 1))
+    sentences = said(tumour.gtab, tumour.data[tumour.regions == 3], "zeppelin-sphere")
+    assert "ic_radius on its upper" in only(sentences, "all but absent")
+    assert not any("ic_radius sits" in sentence for sentence in sentences)
+
+
+@pytest.mark.parametrize("options", [{}, {"sigma": 4}, {"baseline": "t2"}, {"baseline": "b0"}])
+def test_air_is_counted_and_then_left_out(scan, options):
+    gtab, data = scan
+    air = add_rician_noise(np.zeros((25, len(gtab))), 4, seed=1)
+    sentences = said(gtab, np.r_[data, air], **options)
+    assert sentences[0].startswith("S0 is under 4 σ in 25 voxels (20%)")
+    assert all("converge" in sentence for sentence in sentences[1:])
+
+
+def test_a_wrong_model_leaves_structured_residuals(scan):
+    assert re.search(r"b = \d+ s/mm², Δ = \d+ ms", only(said(*scan, "tensor"), "structured"))
+
+
+def test_a_spoilt_volume_is_named(scan):
+    data = scan[1].copy()
+    data[:, 15] *= 0.9
+    assert re.search(r"from 1: 16 \(-\d\.\d% of S0\)\.", said(scan[0], data)[0])
+
+
+def test_a_wrong_sigma_is_reported(scan):
+    assert "are 2 times the σ" in said(*scan, sigma=2)[0]
+    assert "--noise_floor" in only(said(*scan, sigma=8), "are 0.5 times the σ")
+
+
+@pytest.mark.parametrize(("count", "sigma"), [(4, 20), (16, 50)])
+def test_the_floor_of_averaged_magnitudes_is_found(heart, count, sigma):
+    gtab, signal = heart
+    data = add_rician_noise(np.tile(signal, (count, 1, 1)), sigma, seed=0).mean(axis=0)
+    suggested = float(re.search(r"--noise_floor .*roughly (\d+)", said(gtab, data)[0])[1])
+    assert suggested == pytest.approx(sigma, rel=0.2)
+    assert not any("floor" in sentence for sentence in said(gtab, data, noise_floor=sigma))
+    assert not any("floor" in s for s in said(gtab, add_rician_noise(signal, sigma, seed=0)))
+
+
+def test_least_squares_is_warned_of_the_floor():
+    tumour = tumour_phantom((16, 16, 1), snr=20)
+    sentences = said(tumour.gtab, tumour.data[tumour.regions == 3], "zeppelin", noise="gaussian")
+    assert only(sentences, "--noise rician")
+
+
+def test_maps_of_options_gaps_and_fortran_order(scan):
+    gtab, data = scan[0], np.asfortranarray(scan[1].reshape(5, 4, 5, -1))
+    data[0, 0, :3], data[1, :, :, 7] = np.nan, np.nan
+    grid, mask = np.ones(data.shape[:3]), np.ones(data.shape[:3], dtype=bool)
+    mask[4] = False
+    fixed = {"s0": 1000 * grid}
+    for options in ({"sigma": 4 * grid, "noise_floor": 4 * grid}, {"fixed": fixed}):
+        fit = get_model(MODEL, gtab, **options).fit(data, mask)
+        (sentence,) = findings(fit, data)
+        assert sentence.startswith("No fit was made in 3 voxels (4%)")
+
+
+def test_one_voxel_and_none(scan):
+    gtab, data = scan
+    assert "in 1 voxel (100%)" in only(said(gtab, data[0], bounds={"ic_radius": (1, 5)}), "5 µm")
+    empty = get_model(MODEL, gtab).fit(data, np.zeros(100))
+    assert findings(empty, data) == ["No voxel was fitted, as the mask is empty."]
+    assert summary_table(empty)[1] == []
+    with pytest.raises(InputError, match="shape"):
+        findings(empty, data[:5])
+
+
+@pytest.fixture(scope="module")
+def capped(scan):
+    return get_model(MODEL, scan[0], sigma=4, bounds={"ic_radius": (1, 7)}).fit(scan[1])
+
+
+@given(st.lists(st.booleans(), min_size=100, max_size=100))
+def test_counts_follow_the_mask(capped, scan, mask):
+    text = " ".join(findings(capped, scan[1], mask))
+    count = re.search(r"upper bound of 7 µm in (\d+)", text)
+    assert (int(count[1]) if count else 0) == np.count_nonzero(capped.ic_radius[mask] > 7 - 1e-9)
+
+
+def test_summary_table(capped):
+    header, rows = summary_table(capped)
+    table = {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+    assert list(table) == list(capped.model.quantities)
+    radius, errors = table["ic_radius"], capped.stderr["ic_radius"]
+    assert radius["unit"] == "µm"
+    assert float(radius["median"]) == pytest.approx(np.median(capped.ic_radius), rel=1e-3)
+    assert float(radius["std. error"]) == pytest.approx(np.median(errors[errors < 9]), rel=0.05)
+    assert radius["on a bound"] == f"{np.count_nonzero(capped.ic_radius > 7 - 1e-9)}%"
+    assert table["sigma"]["std. error"] == "fixed"

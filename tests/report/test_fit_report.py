@@ -1,0 +1,188 @@
+import re
+from html.parser import HTMLParser
+
+import nibabel as nib
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from scipy import stats
+
+from dipy_cmm import get_model, pgse_table, read_scheme, report
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.inference import select_model
+from dipy_cmm.report.fit_maps import LEANING_COLOUR, UNDETERMINED_COLOUR, central_plane
+from dipy_cmm.simulation import add_rician_noise, tumour_phantom
+
+MARKUP = '<script>alert("x")</script><img src=x>.nii'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text, self.headings = [], [], "", []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data + " "
+        if self.tags[-1:] == ["h2"] and data.strip():
+            self.headings.append(data)
+
+
+@pytest.fixture
+def page(tmp_path):
+    def page(fits, data, affine=None, title="scan", **options):
+        report.write_fit_report(tmp_path / "r.html", fits, data, affine, title=title, **options)
+        return Page(tmp_path / "r.html")
+
+    return page
+
+
+@pytest.fixture(scope="module")
+def tumour():
+    return tumour_phantom((18, 16, 1))
+
+
+@pytest.fixture(scope="module")
+def fit(tumour):
+    return get_model("zeppelin-sphere", tumour.gtab).fit(tumour.data, tumour.mask)
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_a_page_is_self_contained_and_markup_stays_text(page, tumour, fit, tmp_path):
+    given = {"notes": [f"note {MARKUP}"], "findings": {fit.model.name: [f"found {MARKUP}"]}}
+    result = page([fit], tumour.data, tumour.affine, title=MARKUP, **given)
+    assert result.headings[0] == "What needs attention"
+    assert result.text.count(MARKUP) == 4
+    assert "script" not in result.tags
+    assert len(result.links) == 3
+    assert all(link.startswith("data:image/png") for link in result.links)
+    assert "0.25 × 0.25 × 0.5 mm" in result.text
+    assert str(tmp_path) not in result.text
+
+
+def test_only_the_winners_are_detailed_and_judged_where_they_won(page, tumour):
+    names = ["ball", "zeppelin-sphere", "tensor", "zeppelin"]
+    selection = select_model(names, tumour.data, tumour.mask, gtab=tumour.gtab, criterion="bic")
+    result = page(selection.fits, tumour.data, selection=selection)
+    maps = [heading for heading in result.headings if heading.startswith("Maps")]
+    assert maps == ["Maps: zeppelin", "Maps: zeppelin-sphere"]
+    assert "structured" not in result.text
+    assert re.search(rf"ball\s+\d+\s+{np.sum(selection.best == 0)} \(", result.text)
+    assert "lowest BIC" in result.text
+
+
+@pytest.mark.parametrize("keep_chains", [False, True])
+def test_posterior_histograms_with_and_without_chains(page, tumour, keep_chains):
+    data = tumour.data[tumour.regions == 4][:3]
+    model = get_model("ball", tumour.gtab, sigma=np.full(3, 10.0))
+    posterior = model.sample(data, keep_chains=keep_chains, n_samples=50)
+    result = page([model.fit(data)], data, posteriors={"ball": posterior})
+    assert "Posterior: ball" in result.headings
+    assert ("sampled anew" in result.text) != keep_chains
+
+
+def test_one_voxel_without_timing_and_no_voxel(page):
+    gtab = pgse_table([0, 0, 200, 500, 1000, 1500], bvecs=np.eye(3)[[0, 0, 0, 1, 2, 0]])
+    data = add_rician_noise(1000 * np.exp(-1e-3 * gtab.bvals), 5, seed=0)
+    model = get_model("ball", gtab)
+    fit = model.fit(data)
+    result = page([fit], data, posteriors={"ball": model.sample(data, keep_chains=True)})
+    assert f"{fit.diffusivity:.4g} ± {fit.stderr['diffusivity']:.2g}" in result.text
+    assert "No fit was made" in page([model.fit(data * np.nan)], data * np.nan).text
+
+
+def test_real_voxels(page, shared_data):
+    image = nib.load(shared_data / "heart_voxels" / "dwi.nii.gz")
+    model = get_model("cylinder-pancake", read_scheme(shared_data / "heart_voxels/heart.scheme"))
+    data = image.get_fdata()
+    text = page([model.fit(data)], data, image.affine).text
+    assert "ec_diffusivity sits on its lower bound of 0.002 mm²/s in 2 voxels" in text
+    assert "on a bound (0.002)" in text
+
+
+@pytest.mark.parametrize("error", [False, True])
+def test_exactly_the_undetermined_voxels_are_magenta_on_screen(ax, fit, error):
+    report.plot_parameter(ax, fit, "ic_radius", error=error)
+    canvas = FigureCanvasAgg(ax.figure)
+    canvas.draw()
+    part = fit[central_plane(fit.fitted)]
+    x, y = ax.transData.transform(np.argwhere(np.ones(part.shape))).astype(int).T
+    pixels = np.asarray(canvas.buffer_rgba())[::-1][y, x, :3].reshape(*part.shape, 3) / 255
+
+    def drawn_in(colour):
+        return abs(pixels - to_rgb(colour)).max(axis=-1) < 0.01
+
+    undetermined = np.isinf(part.stderr["ic_radius"])
+    assert 0.3 < undetermined[part.fitted].mean() < 0.9
+    np.testing.assert_array_equal(drawn_in(UNDETERMINED_COLOUR), undetermined)
+    leaning = part.leaning["ic_radius"] & ~undetermined & error
+    np.testing.assert_array_equal(drawn_in(LEANING_COLOUR), leaning)
+    assert ax.images[0].get_clim()[1] < 12  # not stretched by radii on their bound of 20 µm
+
+
+def test_the_fitted_curve_includes_the_noise_floor(ax, tumour, fit):
+    voxel = tuple(np.argwhere(tumour.regions == 4)[0])
+    report.plot_signal(ax, fit, tumour.data, voxel)
+    one = fit[voxel]
+    sigma, baseline = one.sigma / np.sqrt(tumour.gtab.averages), one.baseline_signal()
+    # SciPy's mean overflows far above the floor, where its asymptote is exact enough.
+    snr = one.predict() / sigma
+    mean = np.where(snr < 25, stats.rice.mean(np.minimum(snr, 25)), np.hypot(snr, 1))
+    for line, expected in zip(ax.lines, (mean, stats.rayleigh.mean()), strict=True):
+        drawn = line.get_ydata()
+        drawn = np.sort(drawn[np.isfinite(drawn)])
+        np.testing.assert_allclose(drawn, np.sort(expected * sigma / baseline), rtol=1e-3)
+
+
+def test_plots_refuse_what_they_cannot_show(ax, tumour, fit):
+    for voxel, message in (((0, 0, 0), "not fitted"), ((99, 0, 0), "no voxel"), ((), "no voxel")):
+        with pytest.raises(InputError, match=message):
+            report.plot_decay(ax, fit, tumour.data, voxel)
+    with pytest.raises(InputError, match="ic_radius"):
+        report.plot_parameter(ax, fit, "radios")
+
+
+def test_methods_state_the_options(tumour):
+    model = get_model(
+        "zeppelin-sphere",
+        tumour.gtab,
+        baseline="t2",
+        noise_floor=12.5,
+        bounds={"ic_radius": (2, 15)},
+        fixed={"ic_diffusivity": 2e-3},
+        ties={"ec_diffusivity2": "ec_diffusivity*(1-ic_fraction)"},
+    )
+    text = report.methods_text([model])
+    for words in (
+        "floor σ of 12.5",
+        "ic_radius from 2 to 15 µm",
+        "ic_diffusivity fixed to 0.002 mm²/s",
+        "ec_diffusivity2 = ec_diffusivity × (1 − ic_fraction)",
+        "T2 were fitted",
+    ):
+        assert words in text
+
+
+@given(arrays.arrays(bool, arrays.array_shapes(min_dims=0, max_dims=4), elements=st.booleans()))
+def test_the_central_plane_is_an_image_that_holds_tissue(mask):
+    image = mask[central_plane(mask)]
+    assert image.ndim == 2
+    assert image.any() == mask.any()
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 6), (5, 1, 6), (5, 6, 1)])
+def test_a_single_slice_is_shown_whole(shape):
+    assert np.ones(shape)[central_plane(np.ones(shape))].shape == (5, 6)
