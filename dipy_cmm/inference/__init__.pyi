@@ -10,3 +10,10 @@ from .selection import SELECTION_FILES as SELECTION_FILES
 from .selection import Selection as Selection
 from .selection import compare_fits as compare_fits
 from .selection import select_model as select_model
+from .cross_validation import CrossValidation as CrossValidation
+from .cross_validation import cross_validate as cross_validate
+from .screening import Exclusion as Exclusion
+from .screening import Screen as Screen
+from .screening import find_fat as find_fat
+from .screening import screen_voxels as screen_voxels
+from .screening import t2_spectrum as t2_spectrum

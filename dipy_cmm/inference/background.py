@@ -18,6 +18,8 @@ _RAYLEIGH_SCATTER = RAYLEIGH_SPREAD / RAYLEIGH_MEAN
 # These give the floor to about 1%.
 FEWEST_VOXELS = 30
 FEWEST_SAMPLES = 2000
+MASKED = "is masked, zero-filled or thresholded"
+_TOO_SMALL = "is absent or too small"
 
 
 class NoAirError(Exception):
@@ -48,17 +50,31 @@ def find_air(outside: NDArray, sample: NDArray, gtab: PGSETable) -> Air:
     """Measure the air among the rows of `outside`. `sample` has rows from the whole object."""
     blank = is_blank(outside)
     rows = outside[~blank]
-    fewest = max(FEWEST_VOXELS, FEWEST_SAMPLES / len(gtab))
-    masked = NoAirError("is masked, zero-filled or thresholded")
-    too_small = NoAirError("is absent or too small")
-    if len(rows) < fewest:
-        raise masked if blank.sum() > len(rows) else too_small
-    plateau, relative = _darkest_plateau(rows, gtab)
+    if len(rows) < _fewest_voxels(gtab):
+        raise NoAirError(MASKED if blank.sum() > len(rows) else _TOO_SMALL)
+    # Interpolation leaves a rim that is darker than the air, so the search may start above it.
+    reasons = []
+    for darker_share in (0.01, 0.15):
+        try:
+            return _air_from(darker_share, rows, int(blank.sum()), sample, gtab)
+        except NoAirError as reason:
+            reasons.append(reason)
+    raise reasons[-1]
+
+
+def _fewest_voxels(gtab: PGSETable) -> float:
+    return max(FEWEST_VOXELS, FEWEST_SAMPLES / len(gtab))
+
+
+def _air_from(
+    darker_share: float, rows: NDArray, n_blank: int, sample: NDArray, gtab: PGSETable
+) -> Air:
+    plateau, relative = _first_plateau(rows, darker_share, gtab)
     # What a mask leaves of the air was chosen for its brightness, or lies in the object's ringing.
-    if blank.sum() > plateau.sum():
-        raise masked
-    if plateau.sum() < fewest:
-        raise too_small
+    if n_blank > plateau.sum():
+        raise NoAirError(MASKED)
+    if plateau.sum() < _fewest_voxels(gtab):
+        raise NoAirError(_TOO_SMALL)
     air = measure_air(rows[plateau], sample, gtab)
     if air.is_raw and _is_noise(relative[~plateau], gtab).sum() > plateau.sum() / 2:
         raise NoAirError("has noise that varies across the image")
@@ -68,7 +84,8 @@ def find_air(outside: NDArray, sample: NDArray, gtab: PGSETable) -> Air:
 def measure_air(rows: NDArray, sample: NDArray, gtab: PGSETable) -> Air:
     """Measure rows that should be air, and raise `NoAirError` if they are not."""
     refuse_clipped(rows)
-    air = _without_ghosts(rows, gtab)
+    rows = _without_ghosts(rows, gtab)
+    air = Air(rows.mean(axis=0, dtype=float), rows.std(axis=0, ddof=1).astype(float), len(rows))
     if not (air.level > 0).all() or not (air.spread > 0).all():
         raise NoAirError("is blank in some volumes")
     unweighted = gtab.bvals <= gtab.bvals.min() + REFERENCE_B
@@ -77,7 +94,8 @@ def measure_air(rows: NDArray, sample: NDArray, gtab: PGSETable) -> Air:
         raise NoAirError("is too uneven to be noise")
     if air.is_raw and air.narrowing[unweighted].mean() > 0.9 - 3 * doubt:
         return air
-    if not (_ignores_weighting(air, gtab, unweighted) and _is_floor_of(air, sample, gtab)):
+    is_noise = _is_level(air, gtab, unweighted) or _is_scaled_noise(air, rows, gtab)
+    if not (is_noise and _is_floor_of(air, sample, gtab)):
         raise NoAirError("is absent: even the darkest voxels hold signal")
     return air
 
@@ -94,24 +112,27 @@ def refuse_clipped(rows: NDArray) -> None:
     values = rows.ravel()[:20_000]
     distinct = np.unique(values)
     if len(distinct) < 2:
-        raise NoAirError("is masked, zero-filled or thresholded")
+        raise NoAirError(MASKED)
     if np.mean(values < 0) > 0.05:
         raise NoAirError("has negative values, which magnitudes cannot have")
     step = np.diff(distinct).min() * RAYLEIGH_MEAN / values.mean()  # in units of σ
     if step > 1:
         raise NoAirError("is rounded too coarsely to show the noise")
     if np.mean(values <= max(distinct[0], 0)) > 0.01 + step**2 / 2:
-        raise NoAirError("is masked, zero-filled or thresholded")
+        raise NoAirError(MASKED)
 
 
-def _darkest_plateau(rows: NDArray, gtab: PGSETable) -> tuple[NDArray[np.bool_], NDArray]:
-    """Climb from the darkest rows to the first mode. Also gives the rows over its level."""
-    width = 1 + max(4 * _RAYLEIGH_SCATTER / np.sqrt(len(gtab)), 0.15)
+def _first_plateau(
+    rows: NDArray, darker_share: float, gtab: PGSETable
+) -> tuple[NDArray[np.bool_], NDArray]:
+    """Climb from a dark row to the nearest mode. Also gives the rows over that mode's level."""
+    width = 1 + min(max(4 * _RAYLEIGH_SCATTER / np.sqrt(len(gtab)), 0.15), 0.9)
     means = rows @ np.sqrt(gtab.averages).astype(rows.dtype)
-    centre = np.sort(means)[max(len(rows) // 100, FEWEST_VOXELS // 3)]
+    centre = np.sort(means)[max(int(darker_share * len(rows)), FEWEST_VOXELS // 3)]
     for _ in range(10):
-        centre = np.median(means[means <= centre + abs(centre) * (width - 1)])
-    level = rows[means <= centre + abs(centre) * (width - 1)].mean(axis=0)
+        near = abs(means - centre) <= abs(centre) * (width - 1)
+        centre = np.quantile(means[near], 0.5, method="higher")
+    level = rows[near].mean(axis=0)
     if not (level > 0).all():
         raise NoAirError("is blank or negative in some volumes")
     relative = rows / level
@@ -133,33 +154,44 @@ def _is_noise(relative: NDArray, gtab: PGSETable) -> NDArray[np.bool_]:
     return flat & (abs(relative.std(axis=1) - scatter) < 0.15 * scatter)
 
 
-def _without_ghosts(rows: NDArray, gtab: PGSETable) -> Air:
+def _without_ghosts(rows: NDArray, gtab: PGSETable) -> NDArray:
     """Leave out the voxels that brighten at low b, as ghosts and the object's edge do."""
     pattern = _signal_pattern(gtab)
     kept = np.ones(len(rows), dtype=bool)
-    for _ in range(3):
-        centre = rows[kept].mean(axis=0)
+    # Among few voxels, the quantiles are too rough to cut by.
+    for _ in range(4 if len(rows) >= 2 * FEWEST_VOXELS else 0):
+        centre = kept @ rows / kept.sum(dtype=rows.dtype)
         weights = pattern / np.where(centre > 0, centre, np.inf)
-        ghostliness = rows @ weights - centre @ weights
-        # Ghosts only add, so the lower half of the scores shows the width of the clean ones.
-        low, middle = np.quantile(ghostliness[kept], [0.16, 0.5])
-        kept = ghostliness <= middle + 3.5 * (middle - low)
-    rows = rows[kept]
-    return Air(rows.mean(axis=0, dtype=float), rows.std(axis=0, ddof=1).astype(float), len(rows))
+        ghostliness = rows @ weights
+        # Ghosts only add, so the low scores are clean. In those, this cuts at about 2.5 SD.
+        low, high = np.quantile(ghostliness[kept], [0.05, 0.35])
+        kept = ghostliness <= high + 2.3 * (high - low)
+    return rows[kept]
 
 
-def _ignores_weighting(air: Air, gtab: PGSETable, unweighted: NDArray) -> bool:
-    """Whether the level is constant, or changes with the spread as gain and averages make it."""
+def _is_level(air: Air, gtab: PGSETable, unweighted: NDArray) -> bool:
+    """Whether the level is the same in every volume."""
     doubt = np.median(air.spread / air.level) / np.sqrt(air.count)
     # The stated averages may have been of complex images or of magnitudes.
     for level in np.log([air.level * np.sqrt(gtab.averages), air.level]):
         excess = level[unweighted].mean() - np.median(level)
         if level.std() < 0.05 + doubt and abs(excess) < 0.15 + 3 * doubt:
             return True
-    level = np.log(air.level) - np.log(air.level).mean()
-    return bool(np.log(air.narrowing).std() < 0.3 * level.std() + 1 / np.sqrt(air.count)) and bool(
-        abs(level @ np.log(air.narrowing)) < 0.25 * level @ level
-    )
+    return False
+
+
+def _is_scaled_noise(air: Air, rows: NDArray, gtab: PGSETable) -> bool:
+    """Whether the spread follows the level, as with gain, and each volume's noise is its own.
+
+    The spread of uneven tissue follows its level too, but it repeats from volume to volume.
+    """
+    level, narrowing = np.log(air.level / air.level.mean()), np.log(air.narrowing)
+    level -= level.mean()
+    follows = narrowing.std() < 0.1 * level.std() + 1 / np.sqrt(air.count)
+    if not (follows and abs(level @ narrowing) < 0.1 * level @ level):
+        return False
+    scores = ((rows[:500] - air.level) / air.spread)[:, np.argsort(gtab.bvals, kind="stable")]
+    return bool(abs((scores[:, 1:] * scores[:, :-1]).mean(axis=0)).mean() < 0.3)
 
 
 def _is_floor_of(air: Air, sample: NDArray, gtab: PGSETable) -> bool:

@@ -19,6 +19,8 @@ _SAMPLED_VALUES = 1_000_000
 _FEWEST_REGION_VOXELS = 10
 # Smaller changes between volumes hardly move a fit, and ghosts or drift can feign them.
 _SMALLEST_GAIN_CHANGE = 0.1
+# A ghost too faint to be picked out can still raise the air at low b by this factor.
+_STRONGEST_HIDDEN_GHOST = 1.25
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,8 @@ def measure_noise(
         An empty region, to use in place of the search. It is an error if it holds no pure noise.
     """
     table = as_pgse_table(gtab)
-    data = _checked_series(data, len(table))
-    tissue = _checked_region("The mask", mask, data)
+    data = checked_series(data, len(table))
+    tissue = checked_region("The mask", mask, data)
     sample = _sampled_rows(data, tissue, _SAMPLED_VALUES // 4)
     if background is not None:
         rows = _region_rows(data, background)
@@ -138,15 +140,19 @@ def _pooled_floors(air: Air, gtab: PGSETable) -> tuple[NDArray, bool]:
     """Each volume's σ for one acquisition, pooled where they agree, and whether any differ."""
     floors = air.level * np.sqrt(gtab.averages) / RAYLEIGH_MEAN
     doubt = np.median(air.spread / air.level) / np.sqrt(air.count)
-    reach = max(_SMALLEST_GAIN_CHANGE, 4.5 * doubt)
-    left, n_levels = np.ones(len(floors), dtype=bool), 0
+    reach = max(_SMALLEST_GAIN_CHANGE, 5 * doubt)
+    left, levels = np.ones(len(floors), dtype=bool), list[float]()
     while left.any():
         typical = np.quantile(floors[left], 0.5, method="lower")
         group = left & (abs(np.log(floors / typical)) <= reach)
         # The floor matters at high b, where there are no ghosts either.
-        floors[group] = floors[group & (gtab.bvals >= np.median(gtab.bvals[group]))].mean()
-        left, n_levels = left & ~group, n_levels + 1
-    return floors, n_levels > 1
+        level = floors[group & (gtab.bvals >= np.median(gtab.bvals[group]))].mean()
+        only_low_b = gtab.bvals[group].max() < np.median(gtab.bvals)
+        if levels and only_low_b and 1 < level / levels[0] < _STRONGEST_HIDDEN_GHOST:
+            level = levels[0]
+        floors[group], left = level, left & ~group
+        levels.append(level)
+    return floors, len(set(levels)) > 1
 
 
 def sigma_from_region(
@@ -164,7 +170,7 @@ def sigma_from_region(
         Its averages convert the result to the σ of one acquisition, as a model expects.
     """
     averages = None if gtab is None else as_pgse_table(gtab).averages
-    rows = _region_rows(_checked_series(data, None if averages is None else len(averages)), region)
+    rows = _region_rows(checked_series(data, None if averages is None else len(averages)), region)
     sigma = rows.std(axis=0, ddof=1, dtype=float) / RAYLEIGH_SPREAD
     return sigma if averages is None else sigma * np.sqrt(averages)
 
@@ -176,8 +182,8 @@ def sigma_from_b0(data: ArrayLike, gtab: GradientTable, *, mask: ArrayLike | Non
     data it is the spread, and not the floor. Motion and drift add to it.
     """
     table = as_pgse_table(gtab)
-    data = _checked_series(data, len(table))
-    rows = _sampled_rows(data, _checked_region("The mask", mask, data), _SAMPLED_VALUES)
+    data = checked_series(data, len(table))
+    rows = _sampled_rows(data, checked_region("The mask", mask, data), _SAMPLED_VALUES)
     sigma = _repeat_sigma(rows, table, np.ones(len(table)))
     if not sigma:
         raise InputError(
@@ -210,7 +216,8 @@ def _repeat_sigma(rows: NDArray, gtab: PGSETable, relative_noise: NDArray) -> fl
     return float(np.sqrt(np.median(variances[bright]))) if bright.any() else None
 
 
-def _checked_series(data: ArrayLike, n_measurements: int | None) -> NDArray:
+def checked_series(data: ArrayLike, n_measurements: int | None) -> NDArray:
+    """`data` as real magnitudes, with the measurements along its last axis."""
     data = np.asarray(data)
     if data.dtype.kind not in "iuf" or not data.ndim:
         raise InputError(f"The data must be an array of real magnitudes, not {data.dtype}.")
@@ -222,7 +229,8 @@ def _checked_series(data: ArrayLike, n_measurements: int | None) -> NDArray:
     return data
 
 
-def _checked_region(name: str, region: ArrayLike | None, data: NDArray) -> NDArray | None:
+def checked_region(name: str, region: ArrayLike | None, data: NDArray) -> NDArray | None:
+    """`region` as a mask on the grid of `data`."""
     if region is None:
         return None
     region = np.asarray(region)
@@ -233,7 +241,7 @@ def _checked_region(name: str, region: ArrayLike | None, data: NDArray) -> NDArr
 
 def _region_rows(data: NDArray, region: ArrayLike) -> NDArray:
     """A sample of the user's empty region, which must not have been blanked."""
-    rows = _sampled_rows(data, _checked_region("The background", region, data), _SAMPLED_VALUES)
+    rows = _sampled_rows(data, checked_region("The background", region, data), _SAMPLED_VALUES)
     if len(rows) < _FEWEST_REGION_VOXELS:
         raise InputError(
             f"The background has {len(rows)} voxels, but needs {_FEWEST_REGION_VOXELS} or more."
@@ -241,7 +249,7 @@ def _region_rows(data: NDArray, region: ArrayLike) -> NDArray:
     blank = empty.is_blank(rows)
     try:
         if blank.mean() > 0.5:
-            raise NoAirError("is masked, zero-filled or thresholded")
+            raise NoAirError(empty.MASKED)
         empty.refuse_clipped(rows[~blank])
     except NoAirError as reason:
         raise InputError(f"The background in the given region {reason}.") from None

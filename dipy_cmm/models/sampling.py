@@ -5,7 +5,7 @@ times a standard normal vector. The steps themselves are taken in `_engine/sampl
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -24,6 +24,8 @@ MAX_KEPT_BYTES = 8e9
 
 _PAPER_STEP = 0.01
 _BEST_ACCEPTANCE = 0.25
+# Chains that miss either mark are run again this many times longer: about the paper's length.
+_WORST_RHAT, _FEWEST_EFFECTIVE, _SECOND_RUN = 1.05, 0.1, 7
 # The variance of a uniform position: no posterior is wider.
 _WIDEST = 1 / 12
 # Random numbers are drawn for this many steps at a time, which bounds memory.
@@ -44,6 +46,7 @@ class Sampler:
     burn_in: int
     thin: int
     keep_chains: bool
+    rerun_unmixed: bool
 
     @classmethod
     def configure(
@@ -59,6 +62,8 @@ class Sampler:
     ) -> Self:
         """Fill in the method's own settings, and check them."""
         method = choose("sampling method", method, METHODS)
+        adaptive = method == "adaptive"
+        rerun = adaptive and burn_in is None and thin is None
         n_chains, burn_in, thin = (
             default if given is None else given
             for given, default in zip((n_chains, burn_in, thin), METHODS[method], strict=True)
@@ -67,8 +72,8 @@ class Sampler:
             raise InputError(
                 "Sampling needs n_samples ≥ 8, n_chains ≥ 1, thin ≥ 1, burn_in ≥ 0 and seed ≥ 0."
             )
-        adaptive = method == "adaptive"
-        return cls(estimator, adaptive, seed, n_samples, n_chains, burn_in, thin, keep_chains)
+        settings = n_samples, n_chains, burn_in, thin
+        return cls(estimator, adaptive, seed, *settings, keep_chains, rerun)
 
     @cached_property
     def names(self) -> list[str]:
@@ -105,11 +110,33 @@ class Sampler:
         for index in np.flatnonzero(np.isfinite(solution.summary[:, 0])):
             rng = np.random.default_rng([self.seed, flat_index[index]])
             optimum = Solution(*(part[index] for part in solution))
-            draws, acceptance = self._draws(partial(_walk, chain, index, rng), optimum)
-            summaries = {**summarise(draws), "acceptance": acceptance, "chains": draws}
+            summaries = self._summaries(partial(_walk, chain, index, rng), optimum)
             for key, values in maps.items():
                 values[index] = summaries[key]
         return maps
+
+    @cached_property
+    def _varying(self) -> NDArray[np.bool_]:
+        """Which of `names` are not known to be fixed."""
+        space = self.estimator.space
+        varies = {name: space.varies[slot] for name, slot in space.slot_of.items()}
+        varies["sigma"] = self.estimator.layout.sigma_free
+        return np.array([varies.get(name, True) for name in self.names], dtype=bool)
+
+    def _summaries(self, walk: Walk, optimum: Solution) -> dict[str, Any]:
+        """One voxel's entry of each map."""
+        draws, acceptance = self._draws(walk, optimum)
+        summaries = {**summarise(draws), "acceptance": acceptance, "chains": draws}
+        ess, rhat = summaries["ess"], summaries["rhat"]
+        if acceptance == 0:
+            # A chain that never moved must not pass for an exact answer.
+            ess[self._varying], rhat[self._varying] = 1, np.inf
+        unmixed = (rhat > _WORST_RHAT) | (ess < _FEWEST_EFFECTIVE * self.n_chains * self.n_samples)
+        if self.rerun_unmixed and unmixed[: len(self.estimator.space.parameters)].any():
+            burn_in, thin = _SECOND_RUN * self.burn_in, _SECOND_RUN * self.thin
+            longer = replace(self, burn_in=burn_in, thin=thin, rerun_unmixed=False)
+            return longer._summaries(walk, optimum)
+        return summaries
 
     def _draws(self, walk: Walk, optimum: Solution) -> tuple[NDArray, float]:
         """One voxel's (chain, draw, quantity) array, and its acceptance rate."""
