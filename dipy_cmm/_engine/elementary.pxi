@@ -1,7 +1,8 @@
 # Functions without branches or calls, so that loops which use them vectorise.
 # Literals are cast to `real`: a bare one would promote single precision to double.
 
-from libc.math cimport INFINITY, M_LN2, M_LOG2E, M_PI, M_SQRT1_2, NAN, exp, fabs, isfinite, log, sqrt
+from libc.math cimport INFINITY, M_LN2, M_LOG2E, M_PI, M_SQRT1_2, NAN
+from libc.math cimport exp, fabs, isfinite, log, sqrt
 from libc.string cimport memcpy, memset
 
 cdef enum:
@@ -52,4 +53,5 @@ cdef inline real fast_log(real x) noexcept nogil:
 
 
 cdef inline double clamp(double x, double low, double high) noexcept nogil:
-    return min(max(x, low), high)
+    """NaN gives `low`, so that it can never become an index."""
+    return min(x, high) if x > low else low

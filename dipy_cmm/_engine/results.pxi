@@ -123,7 +123,7 @@ cdef class Reporter(Workspace):
     cdef void record(self, Py_ssize_t index, bint converged) noexcept nogil:
         """The best point must be the one evaluated and linearised last."""
         cdef Voxel* v = &self.voxel
-        cdef int n = v.local.size, i, j, start
+        cdef int n = v.local.size, i, j
         self.write_point(self.states, index)
         for i in range(v.model.n_slots):
             self.values[index, i] = v.value[i]
@@ -133,8 +133,7 @@ cdef class Reporter(Workspace):
             for j in range(n + 1):
                 self.quadratic[index, i, j] = v.local.matrix[i][j]
         for i in range(v.scheme.n_groups):
-            start = v.scheme.group_start[i]
-            if dot(v.scheme.group_start[i + 1] - start, v.used + start, v.used + start) > 0:
+            if has_samples(v, i):
                 self.baselines[index, i] = self.best.baselines[i] * v.noise.unit
             self.stiffness[index, i] = v.local.stiffness[i]
             for j in range(n + 2):

@@ -74,9 +74,9 @@ cdef class Workspace:
         cdef int n_outputs = v.model.n_compartments * KERNEL_COLUMNS, i
         # Beyond the unknowns: the residual, the baselines, and what blocked products over-read.
         cdef int n_jacobian = v.model.n_slots + 10
-        v.stride = len(scheme.source) + LANES
+        v.stride = (len(scheme.source) + 2 * LANES) & -(2 * LANES)
         self.columns = np.zeros((24 + n_outputs + n_jacobian) * v.stride + 16, dtype=REAL)
-        # Aligned columns never straddle a cache line.
+        # Columns start on cache lines, and have spare lanes at their ends.
         self.next_column = <real*>((<size_t>&self.columns[0] + 63) & ~<size_t>63)
         v.scheme.b, v.scheme.echo_time = self.take(1), self.take(1)
         v.scheme.precision, v.scheme.is_reference = self.take(1), self.take(1)
@@ -122,7 +122,7 @@ cdef class Workspace:
         cdef int n, s
         v.lower, v.upper = &self.lower[index, 0], &self.upper[index, 0]
         for s in range(v.model.n_slots):
-            if not v.lower[s] <= v.upper[s]:
+            if not v.lower[s] <= v.upper[s] < INFINITY:
                 return False
         for n in range(self.data.shape[1]):
             if peak < samples[n] < INFINITY:
@@ -147,11 +147,10 @@ cdef class Workspace:
     cdef int fewest_samples(self) noexcept nogil:
         """One for each unknown, the baselines of groups that have any sample included."""
         cdef Voxel* v = &self.voxel
-        cdef int g, start, count = v.model.n_free + v.model.n_turns + v.noise.sigma_free
+        cdef int g, count = v.model.n_free + v.model.n_turns + v.noise.sigma_free
         for g in range(v.scheme.n_groups):
-            start = v.scheme.group_start[g]
             if g or v.first_baseline[0] < v.first_baseline[1]:
-                count += dot(v.scheme.group_start[g + 1] - start, v.used + start, v.used + start) > 0
+                count += has_samples(v, g)
         return max(count, 1)
 
     cdef void read_point(self, const double[:, ::1] states, Py_ssize_t index) noexcept nogil:
@@ -177,6 +176,11 @@ cdef class Workspace:
 
     cdef object new_states(self, Py_ssize_t count):
         return np.full((count, self.voxel.model.n_free + 10 + self.voxel.scheme.n_groups), np.nan)
+
+
+cdef bint has_samples(Voxel* v, int group) noexcept nogil:
+    cdef real* used = v.used + v.scheme.group_start[group]
+    return dot(v.scheme.group_start[group + 1] - v.scheme.group_start[group], used, used) > 0
 
 
 cdef void measure_baselines(Voxel* v, double* baselines) noexcept nogil:

@@ -178,7 +178,9 @@ def save_map(
 ) -> None:
     """Write an image. Booleans are stored as uint8 and, unless `exact`, floats as float32."""
     values, affine = np.asarray(values), np.asarray(affine)
-    dtype = {"f": values.dtype if exact else np.float32, "b": np.uint8}.get(values.dtype.kind, values.dtype)
+    dtype = {"f": values.dtype if exact else np.float32, "b": np.uint8}.get(
+        values.dtype.kind, values.dtype
+    )
     kind = nib.Nifti1Image if max(values.shape) <= _NIFTI1_MAX_LENGTH else nib.Nifti2Image
     image = kind(values.astype(dtype, copy=False), affine, dtype=dtype)
     image.header.set_xyzt_units("mm")
@@ -186,4 +188,9 @@ def save_map(
     image.header.set_qform(affine, code="aligned")
     if not np.allclose(image.header.get_qform(), affine, atol=1e-4 * abs(affine[:3, :3]).max()):
         image.header["qform_code"] = 0
-    nib.save(image, path)
+    if Path(path).name.lower().endswith(".nii.gz"):
+        # ISA-L deflates about ten times as fast as zlib.
+        with igzip.IGzipFile(path, "wb", compresslevel=1, mtime=0) as file:
+            image.to_stream(file)
+    else:
+        nib.save(image, path)

@@ -44,6 +44,13 @@ def timing_labels(gtab: PGSETable) -> NDArray[np.intp]:
     return np.unique(pairs[0] * len(gtab) + pairs[1], return_inverse=True)[1]
 
 
+def independent_directions(gtab: PGSETable) -> int:
+    """How many of a tensor's six elements the gradient directions can tell apart."""
+    vectors = gtab.bvecs[~gtab.reference_mask]
+    outer = (vectors[:, :, None] * vectors[:, None]).reshape(-1, 9)
+    return int(np.linalg.matrix_rank(outer, rtol=1e-3)) if len(outer) else 0
+
+
 def baseline_labels(gtab: PGSETable) -> NDArray[np.intp]:
     """Label the measurements that share one S0, from the shortest echo time up.
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dipy_cmm._support.errors import InputError
-from dipy_cmm._support.text import write_csv
+from dipy_cmm._support.text import aligned, write_csv
 from dipy_cmm.cardiac.sectors import transmural_profile
 from dipy_cmm.cardiac.statistics import two_group_test
 
@@ -30,12 +30,10 @@ class RegionTable:
         return [row[index] for row in self.rows]
 
     def __str__(self) -> str:
-        shown = [self.header, *self.rows[:_PRINTED_ROWS]]
+        shown = self.rows[:_PRINTED_ROWS]
         cells = [[f"{c:.4g}" if isinstance(c, float) else str(c) for c in row] for row in shown]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
         hidden = len(self.rows) - _PRINTED_ROWS
-        return "\n".join(lines + [f"and {hidden:,} more rows"] * (hidden > 0))
+        return aligned(self.header, cells) + f"\nand {hidden:,} more rows" * (hidden > 0)
 
     def save(self, path: str | Path) -> None:
         """Write a CSV file, with six significant digits."""

@@ -7,8 +7,8 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dipy_cmm import _engine
 from dipy_cmm._engine.layout import Geometry, Kernel
-from dipy_cmm._support.simd import load_build
 from dipy_cmm.models.parameters import Derived, Parameter
 
 Values = Mapping[str, NDArray]
@@ -248,7 +248,7 @@ def compartment_classes(base: type[Compartment] = Compartment) -> dict[str, type
 
 def bingham_moments(kappa2: NDArray, kappa3: NDArray) -> NDArray:
     """⟨(n·u_i)²⟩ for the three axes, along a new last axis."""
-    moments = load_build("dipy_cmm._engine.double").bingham_moments(kappa2.ravel(), kappa3.ravel())
+    moments = _engine.double.bingham_moments(kappa2.ravel(), kappa3.ravel())
     return moments.reshape(*kappa2.shape, 3)
 
 

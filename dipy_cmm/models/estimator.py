@@ -6,8 +6,8 @@ from enum import IntFlag
 import numpy as np
 from numpy.typing import NDArray
 
+from dipy_cmm import _engine
 from dipy_cmm._engine.layout import Batch, Layout, Solution
-from dipy_cmm._support.simd import load_build
 from dipy_cmm.models.space import ParameterSpace
 from dipy_cmm.models.uncertainty import ON_BOUND, Mark, cones, local_spread, mark_slots
 
@@ -36,6 +36,8 @@ class Estimator:
         Whether a descent is dropped once it cannot win.
     n_fitted : int
         The number of unknowns that shape the signal, which leaves out σ.
+    axes_are_unique : bool
+        False if too few directions leave each axis with mirror images that fit as well.
     """
 
     layout: Layout
@@ -43,12 +45,12 @@ class Estimator:
     starts: NDArray
     race: bool
     n_fitted: int
+    axes_are_unique: bool
 
     def solve(self, batch: Batch) -> Solution:
         """Search in single precision, then finish the best descent in double."""
-        search = load_build("dipy_cmm._engine.single").search
-        states = search(self.layout, batch, self.starts, self.race)
-        return load_build("dipy_cmm._engine.double").polish(self.layout, batch, states)
+        states = _engine.single.search(self.layout, batch, self.starts, self.race)
+        return _engine.double.polish(self.layout, batch, states)
 
     def maps(self, batch: Batch, _flat_index: NDArray) -> dict[str, NDArray]:
         """Every array of a `CompartmentFit`, for the voxels of `batch`."""
@@ -110,7 +112,8 @@ class Estimator:
         sigma_error = sigma / np.sqrt(2 * freedom) * self.layout.sigma_free
         found["sigma"] = sigma.copy(), sigma_error, np.zeros(len(sigma), dtype=np.uint8)
 
-        maps = {"cone": cones(spread.turns * inflation[:, None, None], space.structure.axes)}
+        axes = space.structure.axes if self.axes_are_unique else ()
+        maps = {"cone": cones(spread.turns * inflation[:, None, None], axes)}
         maps["misfit"] = np.sqrt(excess)
         for name, (value, error, mark) in found.items():
             maps[name], maps[f"{name}_marks"] = value, mark

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dipy_cmm._engine.layout import Layout
 from dipy_cmm._support.errors import InputError, choose
-from dipy_cmm.acquisition.groups import baseline_labels
+from dipy_cmm.acquisition.groups import baseline_labels, independent_directions
 from dipy_cmm.acquisition.table import PGSETable, as_pgse_table
 from dipy_cmm.models import signals
 from dipy_cmm.models.compartments import Compartment
@@ -194,9 +194,13 @@ class CompartmentModel(ReconstModel):
     def estimator(self) -> Estimator:
         """The default search."""
         refuse_undeterminable(self)
-        n_fitted = self.n_parameters - self.options.sigma_free
         return Estimator(
-            self.layout, self.space, planned_starts(self.space, self.gtab), True, n_fitted
+            self.layout,
+            self.space,
+            planned_starts(self.space, self.gtab),
+            race=True,
+            n_fitted=self.n_parameters - self.options.sigma_free,
+            axes_are_unique=independent_directions(self.gtab) == 6,
         )
 
     def check(self) -> None:

@@ -96,7 +96,7 @@ def to_pam(fit: "CompartmentFit", affine: NDArray, sh_order: int) -> "PeaksAndMe
     size = int(np.prod(fit.shape))
     directions, values = np.zeros((size, 1, 3)), np.zeros((size, 1))
     indices = np.full((size, 1), -1, dtype=np.int32)
-    harmonics = np.zeros((size, quadrature.shape[1]))
+    harmonics = np.zeros((size, quadrature.shape[1]), dtype=np.float32)
 
     def fill(chunk: slice) -> None:
         exponent = _exponent(evecs[chunk], kappas[chunk], points)

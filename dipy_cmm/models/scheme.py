@@ -6,9 +6,9 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from dipy_cmm import _engine
 from dipy_cmm._engine.approximations import gpd_roots
 from dipy_cmm._engine.layout import LANES, Geometry, Scheme
-from dipy_cmm._support.simd import load_build
 from dipy_cmm.acquisition.table import PGSETable
 from dipy_cmm.models.compartments import Compartment
 from dipy_cmm.models.parameters import ENGINE_SCALE
@@ -58,7 +58,7 @@ def restriction_tables(
 @lru_cache(maxsize=4)
 def _tables(geometry: Geometry, ratios: bytes) -> NDArray:
     roots, weights = gpd_roots(geometry == Geometry.SPHERE)
-    return load_build("dipy_cmm._engine.double").gpd_tables(roots, weights, np.frombuffer(ratios))
+    return _engine.double.gpd_tables(roots, weights, np.frombuffer(ratios))
 
 
 def _timings(gtab: PGSETable, groups: NDArray) -> NDArray:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dipy_cmm import _engine
 from dipy_cmm._engine.layout import BaselineRule, Layout, Likelihood
 from dipy_cmm._support.errors import InputError, choose
 from dipy_cmm._support.parallel import map_chunks, slices
-from dipy_cmm._support.simd import load_build
 from dipy_cmm.acquisition.table import PGSETable
 from dipy_cmm.models.parameters import T2
 from dipy_cmm.models.scheme import arrange, restriction_tables
@@ -86,7 +86,9 @@ def engine_tissue(
     """Broadcast complete values and frames. Returns their shape, and a row of each per voxel."""
     try:
         slots = space.slot_values(values)
-        shape = np.broadcast_shapes(slots.shape[:-1], evecs.shape[:-2], np.shape(values.get("t2", 0)))
+        shape = np.broadcast_shapes(
+            slots.shape[:-1], evecs.shape[:-2], np.shape(values.get("t2", 0))
+        )
     except ValueError as error:
         raise InputError(f"The parameters and evecs do not broadcast together: {error}") from None
     slots = np.broadcast_to(slots, shape + slots.shape[-1:]).reshape(-1, slots.shape[-1])
@@ -99,13 +101,14 @@ def attenuation(
 ) -> NDArray:
     """Σ fraction × E, as (..., measurements). NaN where a value is."""
     shape, slots, frames = engine_tissue(space, values, evecs)
-    engine = load_build("dipy_cmm._engine.double")
     result = np.empty((len(slots), layout.scheme.n_measurements))
 
     def fill(rows: slice) -> None:
         known = np.isfinite(slots[rows]).all(axis=1) & np.isfinite(frames[rows]).all(axis=(1, 2))
         result[rows][~known] = np.nan
-        result[rows][known] = engine.signals(layout, slots[rows][known], frames[rows][known])
+        result[rows][known] = _engine.double.signals(
+            layout, slots[rows][known], frames[rows][known]
+        )
 
     for _ in map_chunks(fill, slices(len(slots), max(2_000_000 // result.shape[1], 1))):
         pass

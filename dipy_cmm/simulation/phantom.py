@@ -14,7 +14,6 @@ from dipy_cmm._support.staging import staged_outputs
 from dipy_cmm._support.text import write_csv
 from dipy_cmm.acquisition import PGSETable, write_scheme
 from dipy_cmm.cardiac.frames import spread
-from dipy_cmm.cardiac.series import save_series
 from dipy_cmm.models import CompartmentModel, get_model
 from dipy_cmm.models.signals import complete
 from dipy_cmm.simulation.noise import add_rician_noise
@@ -62,7 +61,7 @@ class Phantom:
 
     def write(self, folder: Path) -> None:
         """Write `PHANTOM_FILES` into an empty folder."""
-        save_series(folder / "dwi.nii.gz", self.data, self.affine)
+        save_map(folder / "dwi.nii.gz", self.data, self.affine)
         write_scheme(self.gtab, folder / "dwi.scheme")
         save_map(folder / "mask.nii.gz", self.mask, self.affine)
         truth = folder / "truth"

@@ -179,10 +179,10 @@ def _write_series(
     folder: Path, stem: str, data: "NDArray", gtab: "PGSETable", affine: "NDArray"
 ) -> None:
     """Write the acquisition too, since the new image no longer lies beside its sidecars."""
+    from dipy_cmm._support.images import save_map
     from dipy_cmm.acquisition import write_fsl, write_scheme
-    from dipy_cmm.cardiac.series import save_series
 
-    save_series(folder / f"{stem}.nii.gz", data, affine)
+    save_map(folder / f"{stem}.nii.gz", data, affine)
     if gtab.has_timing:
         write_scheme(gtab, folder / f"{stem}.scheme")
     else:

@@ -10,7 +10,7 @@ from scipy.io import loadmat
 from scipy.spatial.transform import Rotation
 
 import dipy_cmm as cmm
-from dipy_cmm._support.simd import load_build
+from dipy_cmm import _engine
 from dipy_cmm.models import signals
 from dipy_cmm.models.compartments import bingham_moments
 
@@ -56,7 +56,7 @@ def test_signal_matches_direct_quadrature(name, gtab):
 @pytest.mark.parametrize("name", COMPARTMENTS)
 def test_derivatives_match_finite_differences(name):
     model = cmm.CompartmentModel(BREAST, a=getattr(cmm, name)(), b=cmm.Zeppelin())
-    space, engine = model.space, load_build("dipy_cmm._engine.double")
+    space, engine = model.space, _engine.double
     layout = signals.signal_layout(space, BREAST)
     typical = {
         "fraction": 0.5,

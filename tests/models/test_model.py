@@ -257,6 +257,7 @@ def test_verdict_files_keep_each_shells_own_t2_weighting(shared_data, name):
     )
     fit = model.fit(signal * np.repeat([1.0, 0.8, 0.5, 0.7, 0.6], 4))
     assert fit.ic_fraction == pytest.approx(0.45, abs=1e-3)
+    assert np.isinf(fit.cone).all()
 
 
 def test_real_white_matter_fits_with_default_settings(shared_data):

@@ -1,0 +1,2 @@
+from . import double as double
+from . import single as single
