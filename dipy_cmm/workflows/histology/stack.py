@@ -49,8 +49,10 @@ class StackFlow(Flow):
             raise InputError("Give --pixel_size and --spacing, both in micrometres.")
         from dipy_cmm.histology.stack import stack_sections
         from dipy_cmm.histology.stack_folder import STACK_FILES, write_stack
+        from dipy_cmm.histology.transforms import simpleitk
         from dipy_cmm.report.histology import write_stack_page
 
+        simpleitk()  # if it is missing, say so before the long work
         with self.outputs(out_dir, [*STACK_FILES, "stack.html"]) as folder:
             stack = stack_sections(
                 section_files,
