@@ -16,3 +16,4 @@ from .fit_signals import plot_residuals as plot_residuals
 from .fit_signals import plot_signal as plot_signal
 from .plots import plot_bland_altman as plot_bland_altman
 from .plots import plot_map as plot_map
+from .protocol import plot_assessment as plot_assessment

@@ -1,5 +1,7 @@
 """The page that describes a fit: first what needs attention, then the maps and the evidence."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,6 +34,7 @@ _MAX_DETAILED = 2
 _RUNNER_UP_SHARE = 0.15  # a second model is detailed if it wins this many voxels
 _MAX_LISTED_VOXELS = 6
 _UNMIXED_RHAT = 1.1
+_ROOT = re.compile(r"(?<![^\s(])(?:[A-Za-z]:)?[/\\]")
 
 
 def write_fit_report(
@@ -58,7 +61,7 @@ def write_fit_report(
         It gives the voxels their proportions.
     title : str
     notes : sequence of str
-        Sentences about the acquisition and the noise.
+        Sentences about the acquisition and the noise. Absolute paths lose their folders.
     findings : mapping of model name to sequence of str, optional
         From `dipy_cmm.inference.findings.findings`, which is run for any that are missing. With
         a selection they are not used: each model is judged anew on the voxels that it won.
@@ -89,6 +92,8 @@ def write_fit_report(
         if name in posteriors:
             alerts += _unmixed(fit, posteriors[name])
     clean = "Nothing: no value is undetermined or on a bound, and the residuals look like noise."
+    if selection is not None:
+        clean += f" That holds for {_names(detailed)}, each in the voxels where it was selected."
     sections = [
         Section("What needs attention", alerts or [clean]),
         Section("Acquisition", _acquisition(detailed[0], affine, notes)),
@@ -106,10 +111,18 @@ def write_fit_report(
             if name in posteriors:
                 blocks = _posterior(fit, data, posteriors[name], chosen)
                 sections.append(Section(f"Posterior: {name}", blocks))
-    models = [fit.model for fit in (*detailed, *(f for f in fits if f not in detailed))]
     criterion = None if selection is None else selection.criterion.upper()
-    methods = methods_text(models, criterion=criterion, sampled=bool(posteriors))
+    methods = methods_text(
+        [fit.model for fit in detailed],
+        also=[fit.model.name for fit in fits if fit not in detailed],
+        criterion=criterion,
+        sampled=bool(posteriors),
+    )
     write_page(path, title, [*sections, Section("Methods", [methods, *REFERENCES])])
+
+
+def _names(fits: Sequence[CompartmentFit]) -> str:
+    return " and ".join(fit.model.name for fit in fits)
 
 
 def _wins(selection: "Selection") -> NDArray:
@@ -163,7 +176,17 @@ def _acquisition(
         sizes = np.linalg.norm(np.asarray(affine)[:3, :3], axis=0)
         text += f" of {' × '.join(f'{size:.4g}' for size in sizes)} mm"
     text += f", of which {np.count_nonzero(fit.fitted):,} were fitted."
-    return [text, Table(*acquisition_table(fit.model.gtab)), *notes]
+    return [text, Table(*acquisition_table(fit.model.gtab)), *map(_without_folders, notes)]
+
+
+def _without_folders(note: str) -> str:
+    """Cut absolute paths down to file names: pages are shared, and folders name people."""
+    for start in reversed([found.start() for found in _ROOT.finditer(note)]):
+        # A folder's name may hold spaces, so only the file system knows where a path ends.
+        ends = [found.end() for found in re.finditer(r"[/\\]", note) if found.start() > start]
+        folders = [end for end in ends if os.path.isdir(note[start:end])]  # noqa: PTH112
+        note = note[:start] + note[max(folders, default=start) :]
+    return note
 
 
 def _mapped_quantities(fit: CompartmentFit) -> list[str]:
@@ -205,7 +228,8 @@ def _maps(fit: CompartmentFit, plane: tuple[Any, ...], aspect: float) -> list[Bl
         unused.remove()
     caption = (
         f"{_plane_text(plane)}: each map beside its standard error. Magenta is undetermined or on "
-        "a bound, orange leans on another parameter's bound, and grey was not fitted."
+        "a bound, and grey was not fitted. An error is in oranges, on the same scale, where the "
+        "value leans on another parameter's bound."
     )
     if 0 in frame_axes:
         caption += (
@@ -264,22 +288,23 @@ def _selection(
 ) -> list[Block]:
     best, wins = np.asarray(selection.best), _wins(selection)
     compared = best >= 0
+    weights = np.asarray(selection.weights)[compared].mean(axis=0)
     medians = [
         np.median(np.asarray(values)[compared], axis=0)
-        for values in (selection.weights, selection.relative_aic, selection.relative_bic)
+        for values in (selection.relative_aic, selection.relative_bic)
     ]
     rows = [
         [
             selection.names[k],
             selection.fits[k].model.n_parameters,
             f"{wins[k]:,} ({wins[k] / wins.sum():.0%})",
-            f"{medians[0][k]:.2f}",
-            *(f"{median[k]:.1f}" for median in medians[1:]),
+            f"{weights[k]:.2f}",
+            *(f"{median[k]:.1f}" for median in medians),
         ]
         for k in np.argsort(-wins, kind="stable")
     ]
-    header = ["model", "parameters", "best in", "median weight", "median ΔAIC", "median ΔBIC"]
-    shown = " and ".join(fit.model.name for fit in detailed)
+    header = ["model", "parameters", "best in", "mean weight", "median ΔAIC", "median ΔBIC"]
+    shown = _names(detailed)
     text = f"Selected by {selection.criterion.upper()}. The rest of this page details {shown}, "
     text += "with maps of all voxels, and with signals and residuals from where each was selected."
     figure, (left, right) = _grid(1, 2, 3.3, left=0.0, bottom=0.03, wspace=0.35)

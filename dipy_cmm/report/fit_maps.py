@@ -18,7 +18,8 @@ from dipy_cmm.models.uncertainty import Mark
 from dipy_cmm.report.plots import plot_map
 
 # Neither occurs in the colour scales that they are drawn over.
-UNDETERMINED_COLOUR, LEANING_COLOUR = "#e0218a", "#ff9500"
+UNDETERMINED_COLOUR = "#e0218a"
+_LEANING_SCALE = ListedColormap(colormaps["Oranges"](np.linspace(0.25, 1, 192)))
 _MAX_ELONGATION = 4
 # Shown in these, the numbers are near 1.
 _DISPLAY_UNITS = {"mm²/s": (1e3, "10⁻³ mm²/s"), "s": (1e3, "ms"), "1/mm³": (1e-6, "10⁶/mm³")}
@@ -75,7 +76,8 @@ def plot_parameter(
 ) -> AxesImage:
     """Map one quantity, or its standard error, with undetermined voxels in magenta.
 
-    In an error map, values that lean on another parameter's bound are orange.
+    In an error map, values that lean on another parameter's bound are drawn in oranges instead of
+    blues, on the same scale.
 
     Parameters
     ----------
@@ -107,8 +109,9 @@ def plot_parameter(
         limits=limits and (limits[0] * factor, limits[1] * factor),
         aspect=aspect,
     )
-    _cover(ax, (marks & Mark.LEANING > 0) & error, LEANING_COLOUR)
-    _cover(ax, undetermined, UNDETERMINED_COLOUR)
+    if error:
+        _cover(ax, marks & Mark.LEANING > 0, np.asarray(_LEANING_SCALE(shown.norm(values))))
+    _cover(ax, undetermined)
     return shown
 
 
@@ -142,7 +145,7 @@ def plot_cone(
     shown = _draw(
         ax, fit, cone, error=True, label="°", title=f"95% cone, axis {axis}", aspect=aspect
     )
-    _cover(ax, np.isinf(cone), UNDETERMINED_COLOUR)
+    _cover(ax, np.isinf(cone))
     return shown
 
 
@@ -208,7 +211,9 @@ def _draw(
     return shown
 
 
-def _cover(ax: Axes, where: NDArray, colour: str) -> None:
+def _cover(ax: Axes, where: NDArray, colours: NDArray | None = None) -> None:
+    """Paint over some voxels with RGBA colours, or as undetermined."""
     if where.any():
-        layer = where.T[..., None] * np.array(to_rgba(colour))
+        colours = np.array(to_rgba(UNDETERMINED_COLOUR)) if colours is None else colours
+        layer = (where[..., None] * colours).swapaxes(0, 1)
         ax.imshow(layer, origin="lower", aspect=ax.get_aspect(), interpolation="nearest")

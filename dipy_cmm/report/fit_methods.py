@@ -26,13 +26,20 @@ _BASELINES = {
 
 
 def methods_text(
-    models: Sequence[CompartmentModel], *, criterion: str | None = None, sampled: bool = False
+    models: Sequence[CompartmentModel],
+    *,
+    also: Sequence[str] = (),
+    criterion: str | None = None,
+    sampled: bool = False,
 ) -> str:
-    """The paragraph, which cites `REFERENCES` by number. It gives the first model's bounds.
+    """The paragraph, which cites `REFERENCES` by number.
 
     Parameters
     ----------
     models : sequence of CompartmentModel
+        With the same noise options and baseline. The constraints of each are listed.
+    also : sequence of str
+        The names of other models that were fitted.
     criterion : str, optional
         By which the models were compared.
     sampled : bool
@@ -40,8 +47,8 @@ def methods_text(
     """
     model, options = models[0], models[0].options
     subject = f"The {model.name} model was"
-    if len(models) > 1:
-        subject = f"The models {', '.join(m.name for m in models)} were"
+    if len(models) + len(also) > 1:
+        subject = f"The models {', '.join([*(m.name for m in models), *also])} were"
     sentences = [
         f"{subject} fitted to {len(model.gtab)} measurements in each voxel with dipy_cmm "
         f"{version('dipy_cmm')}, which follows Farzi et al. [1] and Bailey et al. [2], and DIPY "
@@ -60,7 +67,7 @@ def methods_text(
         f"Bounded Levenberg-Marquardt descents from several starts {objective}, with the noise σ "
         f"{noise}.",
         _BASELINES[options.baseline],
-        _constraints(model),
+        *map(_constraints, models),
         "Standard errors came from the Fisher information, with parameters on a bound treated as "
         "free.",
     ]

@@ -15,7 +15,7 @@ from scipy import stats
 from dipy_cmm import get_model, pgse_table, read_scheme, report
 from dipy_cmm._support.errors import InputError
 from dipy_cmm.inference import select_model
-from dipy_cmm.report.fit_maps import LEANING_COLOUR, UNDETERMINED_COLOUR, central_plane
+from dipy_cmm.report.fit_maps import UNDETERMINED_COLOUR, central_plane
 from dipy_cmm.simulation import add_rician_noise, tumour_phantom
 
 MARKUP = '<script>alert("x")</script><img src=x>.nii'
@@ -62,7 +62,10 @@ def ax():
 
 
 def test_a_page_is_self_contained_and_markup_stays_text(page, tumour, fit, tmp_path):
-    given = {"notes": [f"note {MARKUP}"], "findings": {fit.model.name: [f"found {MARKUP}"]}}
+    folder = tmp_path / "Jo Doe"
+    folder.mkdir()
+    paths = f"{folder / 'a.json'} replaces b / 2 in {folder / 'b.txt'}, in s/mm²."
+    given = {"notes": [f"note {MARKUP}", paths], "findings": {fit.model.name: [f"found {MARKUP}"]}}
     result = page([fit], tumour.data, tumour.affine, title=MARKUP, **given)
     assert result.headings[0] == "What needs attention"
     assert result.text.count(MARKUP) == 4
@@ -70,6 +73,7 @@ def test_a_page_is_self_contained_and_markup_stays_text(page, tumour, fit, tmp_p
     assert len(result.links) == 3
     assert all(link.startswith("data:image/png") for link in result.links)
     assert "0.25 × 0.25 × 0.5 mm" in result.text
+    assert " a.json replaces b / 2 in b.txt, in s/mm²." in result.text
     assert str(tmp_path) not in result.text
 
 
@@ -114,23 +118,25 @@ def test_real_voxels(page, shared_data):
 
 
 @pytest.mark.parametrize("error", [False, True])
-def test_exactly_the_undetermined_voxels_are_magenta_on_screen(ax, fit, error):
+def test_exactly_the_undetermined_voxels_are_magenta_on_screen(ax, tumour, fit, error):
+    bounds = {"ic_diffusivity": (1e-3, 3e-3)}  # the truth, so that some radii lean on it
+    fit = fit.model.with_options(bounds=bounds).fit(tumour.data, tumour.mask)
     report.plot_parameter(ax, fit, "ic_radius", error=error)
     canvas = FigureCanvasAgg(ax.figure)
     canvas.draw()
     part = fit[central_plane(fit.fitted)]
     x, y = ax.transData.transform(np.argwhere(np.ones(part.shape))).astype(int).T
     pixels = np.asarray(canvas.buffer_rgba())[::-1][y, x, :3].reshape(*part.shape, 3) / 255
-
-    def drawn_in(colour):
-        return abs(pixels - to_rgb(colour)).max(axis=-1) < 0.01
+    magenta = abs(pixels - to_rgb(UNDETERMINED_COLOUR)).max(axis=-1) < 0.01
+    orange = (np.diff(pixels) < 0).all(axis=-1)
 
     undetermined = np.isinf(part.stderr["ic_radius"])
     assert 0.3 < undetermined[part.fitted].mean() < 0.9
-    np.testing.assert_array_equal(drawn_in(UNDETERMINED_COLOUR), undetermined)
-    leaning = part.leaning["ic_radius"] & ~undetermined & error
-    np.testing.assert_array_equal(drawn_in(LEANING_COLOUR), leaning)
+    np.testing.assert_array_equal(magenta, undetermined)
     assert ax.images[0].get_clim()[1] < 12  # not stretched by radii on their bound of 20 µm
+    if error:
+        assert orange.any()
+        np.testing.assert_array_equal(orange, part.leaning["ic_radius"] & ~undetermined)
 
 
 def test_the_fitted_curve_includes_the_noise_floor(ax, tumour, fit):
