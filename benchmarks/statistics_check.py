@@ -6,6 +6,7 @@ Times are CPU times. `real` needs --data, a folder with heart_voxels and mati_ca
 """
 
 import argparse
+import logging
 import tempfile
 import time
 from pathlib import Path
@@ -75,7 +76,7 @@ def coverage(result, truth, names):
         inside = (low <= truth[name]) & (truth[name] <= high)
         text = f"{name} {inside.mean():.1%}"
         if not finite.all():
-            text += f" ({inside[finite].mean() if finite.any() else np.nan:.1%} of the {finite.sum()} finite)"
+            text += f" ({inside[finite].sum()} of {finite.sum()} finite)"
         shares.append(text)
     return ", ".join(shares)
 
@@ -153,6 +154,7 @@ def check_processed(args):
             save_map(files[0], data, np.eye(4))
             write_scheme(gtab, files[1])
             save_map(files[2], mask, np.eye(4))
+            logging.disable(logging.WARNING)
             FitFlow().run(files, model=["zeppelin-sphere"], out_dir=f"{folder}/maps")
             fit = load_fit(f"{folder}/maps")
         describe(f"{label}, command", fit.ic_fraction[mask], fit.ic_radius[mask])
@@ -259,13 +261,18 @@ def mati_fit(path):
     model = get_model("ball-sphere", gtab)
     fit, posterior = model.fit(data), model.sample(data)
     ends = 2 * np.array([*fit.interval("ic_radius"), *posterior.interval("ic_radius")])
+    if path.stem == "simulated_spheres":
+        truth = np.array([float(sample[1:3]) for sample in samples])
+        covered = (ends[::2] <= truth) & (truth <= ends[1::2])
+        print("Covered (Fisher, posterior) × (impermeable, permeable):")
+        print(covered.reshape(2, 2, -1).sum(axis=2))
     for index, sample in enumerate(samples):
         undetermined = [name for name, where in fit[index].undetermined.items() if where]
         leaning = [name for name, where in fit[index].leaning.items() if where]
         print(
             f"{sample}: diameter {2 * fit.ic_radius[index]:.1f}",
             "Fisher {:.1f}–{:.1f}, posterior {:.1f}–{:.1f},".format(*ends[:, index]),
-            f"R-hat {posterior.rhat['ic_radius'][index]:.2f}, fraction {fit.ic_fraction[index]:.2f},",
+            f"R-hat {posterior.rhat['ic_radius'][index]:.2f},",
             f"undetermined {undetermined}, leaning {leaning}",
         )
 

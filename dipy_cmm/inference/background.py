@@ -31,7 +31,7 @@ class Air(NamedTuple):
 
     level: NDArray
     spread: NDArray
-    count: int
+    n_voxels: int
 
     @property
     def narrowing(self) -> NDArray:
@@ -41,7 +41,7 @@ class Air(NamedTuple):
     @property
     def is_raw(self) -> bool:
         """Whether the air is Rayleigh, in all but a few volumes."""
-        doubt = 1 / np.sqrt(self.count)  # of one volume's narrowing
+        doubt = 1 / np.sqrt(self.n_voxels)  # of one volume's narrowing
         narrow = np.mean(self.narrowing < 0.9 - 2.5 * doubt)
         return bool(narrow < 0.1 and self.narrowing.mean() > 0.92 - doubt / len(self.level) ** 0.5)
 
@@ -89,7 +89,7 @@ def measure_air(rows: NDArray, sample: NDArray, gtab: PGSETable) -> Air:
     if not (air.level > 0).all() or not (air.spread > 0).all():
         raise NoAirError("is blank in some volumes")
     unweighted = gtab.bvals <= gtab.bvals.min() + REFERENCE_B
-    doubt = 1 / np.sqrt(air.count * unweighted.sum())
+    doubt = 1 / np.sqrt(air.n_voxels * unweighted.sum())
     if np.median(air.narrowing) > 1.2:
         raise NoAirError("is too uneven to be noise")
     if air.is_raw and air.narrowing[unweighted].mean() > 0.9 - 3 * doubt:
@@ -171,7 +171,7 @@ def _without_ghosts(rows: NDArray, gtab: PGSETable) -> NDArray:
 
 def _is_level(air: Air, gtab: PGSETable, unweighted: NDArray) -> bool:
     """Whether the level is the same in every volume."""
-    doubt = np.median(air.spread / air.level) / np.sqrt(air.count)
+    doubt = np.median(air.spread / air.level) / np.sqrt(air.n_voxels)
     # The stated averages may have been of complex images or of magnitudes.
     for level in np.log([air.level * np.sqrt(gtab.averages), air.level]):
         excess = level[unweighted].mean() - np.median(level)
@@ -187,7 +187,7 @@ def _is_scaled_noise(air: Air, rows: NDArray, gtab: PGSETable) -> bool:
     """
     level, narrowing = np.log(air.level / air.level.mean()), np.log(air.narrowing)
     level -= level.mean()
-    follows = narrowing.std() < 0.1 * level.std() + 1 / np.sqrt(air.count)
+    follows = narrowing.std() < 0.1 * level.std() + 1 / np.sqrt(air.n_voxels)
     if not (follows and abs(level @ narrowing) < 0.1 * level @ level):
         return False
     scores = ((rows[:500] - air.level) / air.spread)[:, np.argsort(gtab.bvals, kind="stable")]

@@ -107,7 +107,7 @@ def measure_noise(
 def _estimate(air: Air, sample: NDArray, gtab: PGSETable) -> NoiseEstimate:
     floors, varies = _pooled_floors(air, gtab)
     floor, narrowing = float(floors.mean()), float(np.sqrt(np.mean(air.narrowing**2)))
-    source = f"{air.count:,} voxels of background"
+    source = f"{air.n_voxels:,} voxels of background"
     in_tissue = _repeat_sigma(sample, gtab, floors / floor) if air.is_raw else None
     if not air.is_raw:
         kind = "processed"
@@ -133,13 +133,13 @@ def _estimate(air: Air, sample: NDArray, gtab: PGSETable) -> NoiseEstimate:
             "is weighted by its own."
         )
     volume_sigma = floors / floor if varies else None
-    return NoiseEstimate(kind, notes, floor, floor * narrowing, volume_sigma, air.count)
+    return NoiseEstimate(kind, notes, floor, floor * narrowing, volume_sigma, air.n_voxels)
 
 
 def _pooled_floors(air: Air, gtab: PGSETable) -> tuple[NDArray, bool]:
     """Each volume's σ for one acquisition, pooled where they agree, and whether any differ."""
     floors = air.level * np.sqrt(gtab.averages) / RAYLEIGH_MEAN
-    doubt = np.median(air.spread / air.level) / np.sqrt(air.count)
+    doubt = np.median(air.spread / air.level) / np.sqrt(air.n_voxels)
     reach = max(_SMALLEST_GAIN_CHANGE, 5 * doubt)
     left, levels = np.ones(len(floors), dtype=bool), list[float]()
     while left.any():

@@ -136,7 +136,7 @@ def find_fat(
     echoes, times = _checked_echoes(echoes, echo_time)
     if echoes.shape[:-1] != data.shape[:-1]:
         raise InputError(
-            f"The multi-echo image has shape {echoes.shape}, but the diffusion scan has {data.shape}."
+            f"The multi-echo image has shape {echoes.shape}, but the scan has {data.shape}."
         )
     # The shortest echo time that has both b=0 and a useful weighting has the most signal.
     groups, reference = baseline_labels(table), table.reference_mask

@@ -99,7 +99,9 @@ class Sampler:
     def maps(self, batch: Batch, flat_index: NDArray) -> dict[str, NDArray]:
         """The arrays of a `Posterior`, for the voxels of `batch`."""
         count, n_names = len(flat_index), len(self.names)
-        maps = {key: np.full((count, n_names), np.nan) for key in ("mean", "std", "ess", "rhat")}
+        maps: dict[str, NDArray] = {
+            key: np.full((count, n_names), np.nan) for key in ("mean", "std", "ess", "rhat")
+        }
         maps["quantiles"] = np.full((count, len(PROBABILITIES), n_names), np.nan, np.float32)
         maps["acceptance"] = np.full(count, np.nan)
         if self.keep_chains:
@@ -110,7 +112,7 @@ class Sampler:
         for index in np.flatnonzero(np.isfinite(solution.summary[:, 0])):
             rng = np.random.default_rng([self.seed, flat_index[index]])
             optimum = Solution(*(part[index] for part in solution))
-            summaries = self._summaries(partial(_walk, chain, index, rng), optimum)
+            summaries = self._summaries(partial(_walk, chain, int(index), rng), optimum)
             for key, values in maps.items():
                 values[index] = summaries[key]
         return maps
@@ -126,7 +128,7 @@ class Sampler:
     def _summaries(self, walk: Walk, optimum: Solution) -> dict[str, Any]:
         """One voxel's entry of each map."""
         draws, acceptance = self._draws(walk, optimum)
-        summaries = {**summarise(draws), "acceptance": acceptance, "chains": draws}
+        summaries: dict[str, Any] = {**summarise(draws), "acceptance": acceptance, "chains": draws}
         ess, rhat = summaries["ess"], summaries["rhat"]
         if acceptance == 0:
             # A chain that never moved must not pass for an exact answer.
