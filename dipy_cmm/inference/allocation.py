@@ -5,8 +5,8 @@ I_c, a baseline group g holds Σ n_c I_c = [[A_g, k_g], [k_gᵀ, s_g]], the base
 Eliminating the baselines leaves M = Σ_g (A_g − k_g k_gᵀ / s_g), and a quantity with gradient a has
 the variance aᵀv, v = M⁻¹a. Its derivative by n_c is −uᵀ I_c u, with u = (v, −k_g·v / s_g).
 
-The cost is a weighted mean of ln variance over tissues and quantities. It is the same in any
-units, and one hopeless tissue cannot dominate it. It is convex in n, so the optimum is global.
+The cost is Σ weight × ln (mean standard deviation over tissues), over the quantities. Its optimum
+is the same in any units and, as the cost is convex in n, is the global one.
 """
 
 from dataclasses import dataclass, replace
@@ -49,7 +49,7 @@ class Problem:
         return replace(self, information=information, groups=self.groups[rows], bands=bands)
 
     def cost(self, counts: NDArray) -> tuple[float, NDArray]:
-        """The mean ln variance, and its derivative by each count. Groups must be contiguous."""
+        """The cost, and its derivative by each count. Groups must be contiguous."""
         flat = self.information.reshape(len(counts), -1)
         cuts = np.flatnonzero(np.diff(self.groups)) + 1
         blocks = np.split(flat, cuts)
@@ -60,10 +60,11 @@ class Problem:
         eliminated = totals[..., :-1, :-1].sum(axis=0) - np.einsum("gtoi,gtoj->tij", coupling, drag)
         v = _inverse(eliminated) @ self.gradients
         variance = (v * self.gradients).sum(axis=1, keepdims=True)
-        v *= np.sqrt(self.weights / (variance * len(variance)))
+        sd = np.sqrt(variance)
+        v *= np.sqrt(self.weights / (2 * sd * sd.sum(axis=0)))
         u = np.concatenate([np.broadcast_to(v, (len(totals), *v.shape)), -drag @ v], axis=2)
         slopes = [b @ outer.ravel() for b, outer in zip(blocks, u @ u.mT, strict=True)]
-        return float(np.mean(np.log(variance) @ self.weights)), -np.concatenate(slopes)
+        return float(np.log(sd.mean(axis=0)[0]) @ self.weights), -np.concatenate(slopes)
 
     def allocate(self, total: int, least: NDArray, start: NDArray) -> NDArray:
         """The best real counts that sum to `total`, with at least `least` on each candidate."""

@@ -27,7 +27,7 @@ from dipy_cmm.models.information import refuse_undeterminable
 from dipy_cmm.models.model import CompartmentModel
 
 MAX_BANDS = 5
-_TISSUES = 64
+_TISSUES = 96
 _PROBES = 12  # directions that stand for a whole shell
 _MOST_DIRECTIONS = 64  # spreading takes time as the square; larger shells take several sets
 _RESERVED = 0.3  # the share of measurements that secures the diffusion times, or the shells
@@ -67,7 +67,7 @@ def design_protocol(
     min_shells: int = 3,
     seed: int = 0,
 ) -> Design:
-    """Minimise the geometric mean of the targets' standard deviations over a range of tissues.
+    """Minimise the targets' standard deviations, on average over a range of tissues.
 
     Parameters
     ----------
@@ -78,6 +78,7 @@ def design_protocol(
         With the b=0 ones.
     targets : sequence of str, or dict of str to weight, optional
         By default the radii and the first compartment's fraction or, without any, everything.
+        With weights of 3 and 1, a gain of 1% in the first is worth a loss of 3% in the second.
     snr, t2, ranges, seed
         As for `assess_protocol`.
     snr_echo_time : float, optional
@@ -100,7 +101,7 @@ def design_protocol(
     weights = _target_weights(model, targets)
     conditions = Conditions.draw(model, ranges, t2, snr, snr_echo_time, _TISSUES, seed)
 
-    slopes = conditions.solution(model).slopes
+    slopes = conditions.spread(model)[0].slopes
     gradients = slopes[:, [model.space.slot_of[name] for name in weights]].mT
     problem = Problem(
         _information(model, conditions, slopes),
@@ -190,13 +191,14 @@ def _bands(values: NDArray, weighted: NDArray, top: float, count: int, option: s
     distinct = np.unique(values[weighted])
     if count == 1:
         return weighted[None]
-    top = min(max(top, distinct[: 2 * count - 1].max()), distinct[-1])
-    centres, spacing = np.linspace(distinct[0], top, count, retstep=True)
-    distance = np.where(weighted, abs(values - centres[:, None]), np.inf)
-    bands = distance <= np.maximum(spacing / 4, distance.min(axis=1, keepdims=True))
-    if bands.sum(axis=0).max() > 1:
-        raise InputError(f"These limits leave no room for {option} = {count}. Widen or lower them.")
-    return bands
+    # Where the grid is too coarse to part them below `top`, they reach further.
+    for end in distinct[distinct >= distinct[distinct <= top].max(initial=distinct[0])]:
+        centres, spacing = np.linspace(distinct[0], end, count, retstep=True)
+        distance = np.where(weighted, abs(values - centres[:, None]), np.inf)
+        bands = distance <= np.maximum(spacing / 4, distance.min(axis=1, keepdims=True))
+        if bands.sum(axis=0).max() == 1:
+            return bands
+    raise InputError(f"These limits leave no room for {option} = {count}. Widen them, or lower it.")
 
 
 def _information(model: CompartmentModel, conditions: Conditions, slopes: NDArray) -> NDArray:

@@ -19,18 +19,18 @@ from dipy_cmm._support.text import aligned
 from dipy_cmm.acquisition.groups import cluster, shell_labels
 from dipy_cmm.acquisition.table import REFERENCE_B, TIME_TOLERANCE, PGSETable
 from dipy_cmm.models.estimator import derived_quantities
-from dipy_cmm.models.information import refuse_undeterminable, solution_at
+from dipy_cmm.models.information import refuse_undeterminable, spread_at
 from dipy_cmm.models.model import CompartmentModel
 from dipy_cmm.models.signals import complete
 from dipy_cmm.models.tissue import checked_ranges, draw_tissue, typical_value
-from dipy_cmm.models.uncertainty import cones, local_spread
+from dipy_cmm.models.uncertainty import Spread, cones
 
 DEFAULT_T2 = 0.05
 # Tissues on a bound, such as a fraction of 0, say little about a protocol.
 MARGIN = 0.2
 RESOLVED = 0.2  # a radius counts as resolved if its standard deviation is under this share of it
 TRADE = 0.8  # the correlation from which two parameters are named as trading
-MAX_TISSUES = 20_000
+MAX_TISSUES, MAX_SAMPLES = 20_000, 15_000_000
 _RADII, _TISSUES_PER_RADIUS = 40, 32
 
 
@@ -68,8 +68,9 @@ class Conditions:
         """Check the arguments of `assess_protocol`, and draw the tissues that they describe."""
         if not 0 < snr < np.inf:
             raise InputError(f"snr must be positive and finite, not {snr}.")
-        if not 1 <= count <= MAX_TISSUES:
-            raise InputError(f"n_tissues must be from 1 to {MAX_TISSUES:,}, not {count}.")
+        most = min(MAX_TISSUES, MAX_SAMPLES // len(model.gtab))
+        if not 1 <= count <= most:
+            raise InputError(f"n_tissues must be from 1 to {most:,} for this table, not {count}.")
         if seed < 0:
             raise InputError("seed must not be negative.")
         if snr_echo_time is None:
@@ -96,8 +97,8 @@ class Conditions:
         delay = np.zeros(len(gtab)) if gtab.echo_time is None else gtab.echo_time
         return self.snr * np.exp((self.snr_echo_time - delay) / self.params["t2"][:, None])
 
-    def solution(self, model: CompartmentModel) -> Solution:
-        """The information in each tissue's data."""
+    def spread(self, model: CompartmentModel) -> tuple[Solution, Spread]:
+        """The information in each tissue's data, and its inverse."""
         gtab, options = model.gtab, model.options
         echo_times = np.zeros(model.groups.max() + 1)
         if options.baseline != "t2" and gtab.echo_time is not None:
@@ -105,8 +106,12 @@ class Conditions:
         # A noise floor is in the data's units, so σ must be too.
         given = [v for v in (options.sigma, options.noise_floor) if v is not None]
         sigma = (typical_value(given[0]) if given else 0) or 1.0
-        decay = np.exp((self.snr_echo_time - echo_times) / self.params["t2"][:, None])
-        return solution_at(model, self.params, self.evecs, sigma * self.snr * decay, sigma)
+        decay = np.exp(
+            ((self.snr_echo_time - echo_times) / self.params["t2"][:, None]).clip(max=99)
+        )
+        if not np.all((decay > 1e-30) & (decay < 1e30)):
+            raise InputError("No signal is left at some echo times. Check t2 and snr_echo_time.")
+        return spread_at(model, self.params, self.evecs, sigma * self.snr * decay, sigma)
 
 
 def _refuse_unreachable(model: CompartmentModel, spans: Mapping[str, tuple[float, float]]) -> None:
@@ -276,11 +281,10 @@ def assess_protocol(
     """
     if not isinstance(model, CompartmentModel):
         raise InputError("Give a model with its acquisition, as get_model(name, gtab) makes it.")
+    if not model.space.free:
+        raise InputError(f"Every parameter of {model.name} is fixed: there is nothing to assess.")
     conditions = Conditions.draw(model, ranges, t2, snr, snr_echo_time, n_tissues, seed)
-    space, solution = model.space, conditions.solution(model)
-    if not np.isfinite(solution.summary[:, 0]).all():
-        raise InputError("No signal is left at these echo times. Check t2 and snr_echo_time.")
-    spread = local_spread(model.layout, solution)
+    space, (solution, spread) = model.space, conditions.spread(model)
     slot_sd = _deviations(spread.slots)
 
     # The last fraction of two repeats the first, and a tied parameter its source.
@@ -329,15 +333,18 @@ def _radius_curve(
     low, high = (ends[0, slot] for ends in space.limits({}, 1))
     high = high if np.isfinite(high) else 2 * conditions.params[name].max()
     radii = np.geomspace(max(low, high / 1000), high, _RADII)
-    rows = np.tile(np.arange(len(conditions.evecs))[:_TISSUES_PER_RADIUS], _RADII)
+    count = min(
+        len(conditions.evecs), _TISSUES_PER_RADIUS, MAX_SAMPLES // _RADII // len(model.gtab)
+    )
+    rows = np.tile(np.arange(count), _RADII)
     params = {key: values[rows] for key, values in conditions.params.items()}
     # An elliptical cell keeps its shape as it grows.
-    growth = np.repeat(radii, len(rows) // _RADII) / params[name]
+    growth = np.repeat(radii, count) / params[name]
     role = name.rpartition("radius")[0]
     params |= {n: params[n] * growth for n in radius_names if n.rpartition("radius")[0] == role}
     swept = replace(conditions, params=params, evecs=conditions.evecs[rows])
-    solution = swept.solution(model)
-    sd = _deviations(local_spread(model.layout, solution).slots)[:, slot]
+    solution, spread = swept.spread(model)
+    sd = _deviations(spread.slots)[:, slot]
     return RadiusCurve(radii, np.median((sd / solution.values[:, slot]).reshape(_RADII, -1), 1))
 
 

@@ -78,7 +78,8 @@ class ScannerLimits:
         """A grid of the possible (δ, Δ), from the shortest echo time up."""
         first = max(self.big_delta[0], self.small_delta[0] + self.pulse_gap)
         grid = product(
-            _steps(*self.small_delta, _SMALL_DELTAS), _steps(first, self.big_delta[1], _BIG_DELTAS)
+            _steps(self.small_delta[0], self.small_delta[1], _SMALL_DELTAS),
+            _steps(first, self.big_delta[1], _BIG_DELTAS),
         )
         # The longest pulse that fits is often the best one.
         pairs = np.array([(min(small, big - self.pulse_gap), big) for small, big in grid])

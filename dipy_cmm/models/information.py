@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dipy_cmm._engine.layout import Layout, Likelihood, Solution
+from dipy_cmm._engine.layout import BaselineRule, Layout, Likelihood, Solution
 from dipy_cmm._support.errors import InputError
 from dipy_cmm._support.simd import load_build
 from dipy_cmm.acquisition.groups import cluster, shell_labels, timing_labels
@@ -15,6 +15,7 @@ from dipy_cmm.models import signals
 from dipy_cmm.models.scheme import arrange, restriction_tables
 from dipy_cmm.models.starts import random_starts
 from dipy_cmm.models.tissue import typical_value
+from dipy_cmm.models.uncertainty import Spread, _inverse, local_spread
 
 if TYPE_CHECKING:
     from dipy_cmm.models.model import CompartmentModel
@@ -34,8 +35,6 @@ def solution_at(
 ) -> Solution:
     """The information in data from these tissues, as a fit that found them would report it.
 
-    Pass the result, with ``model.layout``, to `uncertainty.local_spread`.
-
     Parameters
     ----------
     values : mapping of name to array
@@ -46,6 +45,30 @@ def solution_at(
     """
     _, slots, frames = signals.engine_tissue(model.space, values, evecs)
     return _solution_at(model, model.layout, slots, frames, baselines, sigma)
+
+
+def spread_at(
+    model: "CompartmentModel",
+    values: Mapping[str, NDArray],
+    evecs: NDArray,
+    baselines: NDArray,
+    sigma: float,
+) -> tuple[Solution, Spread]:
+    """`solution_at`, and the scatter that fits of those tissues would have."""
+    solution = solution_at(model, values, evecs, baselines, sigma)
+    if model.layout.baseline_rule != BaselineRule.DIVIDED:
+        return solution, local_spread(model.layout, solution)
+    # Least squares on quotients weights all echo times alike, though the later ones are noisier.
+    # Its covariance is then not A⁻¹ but A⁻¹BA⁻¹, where B weights each by its quotients' variance.
+    measured = model.with_options(sigma=sigma)
+    spread = local_spread(measured.layout, solution)
+    noisier = solution_at(measured, values, evecs, baselines[..., :1] ** 2 / baselines, sigma)
+    inverse = _inverse(solution.quadratic[..., :-1])
+    excess = inverse @ (noisier.quadratic - solution.quadratic)[..., :-1] @ inverse
+    n_free, axes = len(model.space.free), np.array(model.space.structure.turns, dtype=int)
+    spread.slots[:] += solution.slopes @ excess[:, :n_free, :n_free] @ solution.slopes.mT
+    spread.turns[:, axes[:, None], axes] += excess[:, n_free:, n_free:]
+    return solution, spread
 
 
 def _solution_at(

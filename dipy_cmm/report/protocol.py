@@ -51,7 +51,7 @@ def _plot_precision(ax: Axes, assessment: Assessment) -> None:
 
 def _plot_correlation(ax: Axes, assessment: Assessment) -> None:
     names = list(assessment.undetermined)
-    matrix = np.full((max(len(names), 1),) * 2, np.nan)
+    matrix = np.full((len(names), len(names)), np.nan)
     for (first, second), value in assessment.correlation.items():
         row, column = names.index(second), names.index(first)
         matrix[row, column] = value
