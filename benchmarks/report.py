@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from dipy_cmm import get_model
-from dipy_cmm.inference.findings import findings, summary_table
+from dipy_cmm.inference.attention import findings, summary_table
 from dipy_cmm.report import write_fit_report
 from dipy_cmm.simulation import heart_phantom
 

@@ -18,7 +18,7 @@ from measure import SHARED, call_cost, command_cost, print_table, show_cost
 import dipy_cmm as cmm
 from dipy_cmm import acquisition, cardiac, inference
 from dipy_cmm._support.images import save_map
-from dipy_cmm.inference.findings import findings
+from dipy_cmm.inference.attention import findings
 from dipy_cmm.models import draw_tissue
 from dipy_cmm.report.fit import write_fit_report
 from dipy_cmm.report.plots import plot_map

@@ -13,6 +13,7 @@ from .acquisition import heart_protocol as heart_protocol
 from .acquisition import pgse_table as pgse_table
 from .acquisition import read_scheme as read_scheme
 from .acquisition import write_scheme as write_scheme
+from .inference import select_model as select_model
 from .models import MODELS as MODELS
 from .models import AstroSticks as AstroSticks
 from .models import Ball as Ball

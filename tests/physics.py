@@ -7,6 +7,13 @@ from scipy import optimize, special, stats
 from scipy.spatial.transform import Rotation
 
 N_ROOTS = 4000
+MYOCARDIUM = {
+    "ic_fraction": 0.6,
+    "ic_diffusivity": 1e-3,
+    "ic_radius": 7.0,
+    "ec_diffusivity": 2.4e-3,
+    "ec_diffusivity3": 1e-3,
+}
 
 
 @cache

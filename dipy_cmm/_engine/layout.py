@@ -106,6 +106,13 @@ class Layout(NamedTuple):
     sigma_free: bool
 
 
+class SearchPlan(NamedTuple):
+    starts: NDArray  # as models/starts.py describes
+    least: int  # how many of them every voxel gets
+    caution: int  # a factor on the further starts that a doubtful voxel gets
+    race: bool  # whether a descent is dropped once it cannot win
+
+
 class Batch(NamedTuple):
     """Contiguous float64 arrays with a row for each voxel."""
 

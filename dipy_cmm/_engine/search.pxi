@@ -80,11 +80,11 @@ cdef void settle_sigma(Voxel* v, Point* point) noexcept nogil:
     minimise(v, point, search_effort(True))
 
 
-cdef int starts_deserved(Voxel* v, const Point* point) noexcept nogil:
-    """How many starts to try if `point`, whose model is v.local, stays the best.
+cdef int doubt(Voxel* v, const Point* point) noexcept nogil:
+    """How many more starts to try if `point`, whose model is v.local, stays the best.
 
-    A sharp optimum inside the box seldom has a rival. The counts are the least that kept misses
-    under 0.3% for every model, on tissue drawn from all the other models.
+    A sharp optimum inside the box seldom has a rival. The counts trade time against the misses
+    that benchmarks/optima.py measures.
     """
     cdef double covariance[MAX_UNKNOWNS][MAX_UNKNOWNS]
     cdef double t, error, loosest_position = 0, loosest_turn = 0
@@ -104,12 +104,12 @@ cdef int starts_deserved(Voxel* v, const Point* point) noexcept nogil:
             vanishing |= v.model.slots[i].rule == FRACTION and min(t, 1 - t) < 2.5 * error
     for i in range(v.model.n_free, v.model.n_free + v.model.n_turns):
         loosest_turn = max(loosest_turn, sqrt(fabs(covariance[i][i])))
-    return (4 + 2 * min(n_bounds, 2) + 6 * (loosest_position > 0.3) + 12 * vanishing
+    return (2 * min(n_bounds, 2) + 6 * (loosest_position > 0.3) + 12 * vanishing
             + 4 * (loosest_turn > 0.03) + 6 * (loosest_turn > 0.15))
 
 
 cdef void search_voxel(Workspace work, const double[:, ::1] starts, real[:, ::1] estimator,
-                       bint race) noexcept nogil:
+                       int least, int caution, bint race) noexcept nogil:
     cdef Voxel* v = &work.voxel
     cdef Point* best = &work.best
     cdef Point* candidate = &work.candidate
@@ -129,11 +129,11 @@ cdef void search_voxel(Workspace work, const double[:, ::1] starts, real[:, ::1]
     if sigma_unknown:
         v.noise.likelihood = RICIAN
         settle_sigma(v, best)
-    limit = starts_deserved(v, best)
+    limit = least + caution * doubt(v, best)
 
     effort.rival = best if race else NULL
     for k in range(1, starts.shape[0]):
-        if race and k >= limit:
+        if k >= limit:
             break
         copy_point(v, candidate, best)
         place_start(v, candidate, &starts[k, 0], frame)
@@ -147,17 +147,20 @@ cdef void search_voxel(Workspace work, const double[:, ::1] starts, real[:, ::1]
         lead = best.cost - candidate.cost
         # A second optimum, above all a better one, is a sign of more.
         if lead > 0.05:
-            limit = max(limit, k + 32)
+            limit = max(limit, k + 16 + 16 * caution)
             if sigma_unknown:
                 settle_sigma(v, candidate)
         elif -3 < lead < -0.05 and outcome != REJOINED:
-            limit = max(limit, 20)
+            limit = max(limit, 4 + 16 * caution)
         if lead > 0:
             copy_point(v, best, candidate)
 
 
-def search(layout, batch, const double[:, ::1] starts, bint race):
-    """Return each voxel's best state, NaN if it is unusable. Only a `race` takes short cuts."""
+def search(layout, batch, plan):
+    """Return each voxel's best state, or NaN if it is unusable."""
+    cdef const double[:, ::1] starts = plan.starts
+    cdef int least = plan.least, caution = plan.caution
+    cdef bint race = plan.race
     cdef Workspace work = Workspace(layout, batch)
     cdef real[:, ::1] estimator = layout.scheme.tensor_estimator.astype(REAL)
     states = work.new_states(work.data.shape[0])
@@ -166,6 +169,6 @@ def search(layout, batch, const double[:, ::1] starts, bint race):
     with nogil:
         for index in range(found.shape[0]):
             if work.load(index):
-                search_voxel(work, starts, estimator, race)
+                search_voxel(work, starts, estimator, least, caution, race)
                 work.write_point(found, index)
     return states

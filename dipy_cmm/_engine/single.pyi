@@ -1,8 +1,8 @@
 from numpy.typing import NDArray
 
-from .layout import Batch, Layout
+from .layout import Batch, Layout, SearchPlan
 
-def search(layout: Layout, batch: Batch, starts: NDArray, race: bool) -> NDArray: ...
+def search(layout: Layout, batch: Batch, plan: SearchPlan) -> NDArray: ...
 
 class Chain:
     def __init__(self, layout: Layout, batch: Batch) -> None: ...

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -183,6 +184,13 @@ def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Iterable[o
     """Write a table in UTF-8. Text that a spreadsheet would run as a formula stays text."""
     with Path(path).open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows(map(_inert, row) for row in (header, *rows))
+
+
+def natural_key(name: object) -> list[Any]:
+    """A name's text and numbers in turn, so that 2 sorts before 10 in any letter case."""
+    pieces: list[Any] = re.split(r"([0-9]+)", str(name).casefold())
+    pieces[1::2] = map(int, pieces[1::2])
+    return pieces
 
 
 def aligned(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,6 +1,5 @@
 """Find the image files of serial sections, put them in order, and read them."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipy_cmm._support.errors import InputError, import_extra
-from dipy_cmm._support.text import read_table
+from dipy_cmm._support.text import natural_key, read_table
 
 TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".svs", ".ndpi")
 SUFFIXES = (".png", ".jpg", ".jpeg", *TIFF_SUFFIXES)
@@ -43,9 +42,7 @@ def list_sections(sources: Paths) -> list[Path]:
 
 def _pieces(file: Path) -> list[Any]:
     """Text and numbers in turn."""
-    pieces: list[Any] = re.split(r"([0-9]+)", str(file.with_suffix("")).casefold())
-    pieces[1::2] = map(int, pieces[1::2])
-    return pieces
+    return natural_key(file.with_suffix(""))
 
 
 def number_sections(files: Sequence[Path], numbers: str | Path = "names") -> dict[int, Path]:

@@ -1,8 +1,9 @@
+from .attention import findings as findings
+from .attention import summary_table as summary_table
 from .cross_validation import CrossValidation as CrossValidation
 from .cross_validation import cross_validate as cross_validate
 from .design import Design as Design
 from .design import design_protocol as design_protocol
-from .findings import summary_table as summary_table
 from .noise import NoiseEstimate as NoiseEstimate
 from .noise import measure_noise as measure_noise
 from .noise import sigma_from_b0 as sigma_from_b0

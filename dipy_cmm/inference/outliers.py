@@ -86,9 +86,8 @@ def _gather(
     model, data = fit.model, np.asarray(data)
     if data.shape[:-1] != fit.shape:
         raise InputError(f"The data has shape {data.shape}, but the fit's is {fit.shape}.")
-    floor = Options(noise_floor=model.options.noise_floor)
-    voxels = Voxels(data, fit.fitted, len(model.gtab), floor, model.space)
-    needed = [*model.parameters, "evecs", "baselines", "status"]
+    voxels = Voxels(data, fit.fitted, len(model.gtab), Options(), model.space)
+    needed = [*model.parameters, "evecs", "baselines", "noise_floor", "status"]
     signal_fit = CompartmentFit(model, {name: fit.maps[name][None] for name in needed})
 
     def work(batch: Batch, flat_index: NDArray) -> dict[str, NDArray]:
@@ -113,7 +112,7 @@ def _chunk(fit: CompartmentFit, batch: Batch) -> _Chunk:
     if options.likelihood == Likelihood.RICIAN:
         mean, narrowing = rician_moments(signal, sigma)
     else:
-        floor = (batch.settings[:, 1:2] * relative).astype(np.float32)
+        floor = (fit.noise_floor[:, None] * relative).astype(np.float32)
         mean, narrowing = rician_moments(signal, floor)
         if options.sigma_free:
             # The fitted spread is an average over samples at the floor and above it.

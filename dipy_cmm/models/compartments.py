@@ -253,8 +253,9 @@ def bingham_moments(kappa2: NDArray, kappa3: NDArray) -> NDArray:
 
 
 def _anisotropy(eigenvalues: NDArray) -> NDArray:
-    spread = ((eigenvalues - eigenvalues.mean(axis=0)) ** 2).sum(axis=0)
-    return np.sqrt(1.5 * spread / np.maximum((eigenvalues**2).sum(axis=0), 1e-300))
+    # Differences, unlike deviations from the mean, are exactly 0 for a ball.
+    spread = ((eigenvalues - np.roll(eigenvalues, 1, axis=0)) ** 2).sum(axis=0)
+    return np.sqrt(0.5 * spread / np.maximum((eigenvalues**2).sum(axis=0), 1e-300))
 
 
 def _cellularity(values: Values) -> NDArray:

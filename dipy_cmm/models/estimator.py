@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipy_cmm import _engine
-from dipy_cmm._engine.layout import Batch, Layout, Solution
+from dipy_cmm._engine.layout import Batch, Layout, SearchPlan, Solution
 from dipy_cmm.models.space import ParameterSpace
 from dipy_cmm.models.uncertainty import ON_BOUND, Mark, cones, local_spread, mark_slots
 
@@ -30,10 +30,6 @@ class Estimator:
 
     Attributes
     ----------
-    starts : ndarray
-        From `starts.py`.
-    race : bool
-        Whether a descent is dropped once it cannot win.
     n_fitted : int
         The number of unknowns that shape the signal, which leaves out σ.
     axes_are_unique : bool
@@ -42,14 +38,13 @@ class Estimator:
 
     layout: Layout
     space: ParameterSpace
-    starts: NDArray
-    race: bool
+    plan: SearchPlan
     n_fitted: int
     axes_are_unique: bool
 
     def solve(self, batch: Batch) -> Solution:
         """Search in single precision, then finish the best descent in double."""
-        states = _engine.single.search(self.layout, batch, self.starts, self.race)
+        states = _engine.single.search(self.layout, batch, self.plan)
         return _engine.double.polish(self.layout, batch, states)
 
     def maps(self, batch: Batch, _flat_index: NDArray) -> dict[str, NDArray]:
@@ -70,6 +65,7 @@ class Estimator:
         maps |= {
             "evecs": frames.mT.copy(),
             "baselines": solution.baselines,
+            "noise_floor": batch.settings[:, 1].copy(),
             "rmse": rmse,
             "log_likelihood": log_likelihood,
             "n_samples": np.nan_to_num(n_samples).astype(np.int32),
@@ -128,7 +124,7 @@ def map_names(space: ParameterSpace) -> list[str]:
     quantities = [*space.parameters, "s0", "sigma", *space.derived]
     return [
         *(name + suffix for name in quantities for suffix in ("", "_stderr", "_marks")),
-        *("evecs", "cone", "baselines", "rmse", "misfit", "log_likelihood"),
+        *("evecs", "cone", "baselines", "noise_floor", "rmse", "misfit", "log_likelihood"),
         *("n_samples", "status", "checksum"),
     ]
 

@@ -25,7 +25,7 @@ from dipy_cmm.models.posterior import Posterior
 from dipy_cmm.models.sampling import Sampler
 from dipy_cmm.models.scheme import arrange, restriction_tables
 from dipy_cmm.models.space import Bounds, ParameterSpace, declared_parameters
-from dipy_cmm.models.starts import planned_starts, random_starts
+from dipy_cmm.models.starts import plan_search, with_random_starts
 from dipy_cmm.models.voxels import Voxels
 
 # Free water at 37 °C diffuses at 3e-3 mm²/s, and noise and perfusion add to that.
@@ -197,8 +197,7 @@ class CompartmentModel(ReconstModel):
         return Estimator(
             self.layout,
             self.space,
-            planned_starts(self.space, self.gtab),
-            race=True,
+            plan_search(self.space, self.gtab),
             n_fitted=self.n_parameters - self.options.sigma_free,
             axes_are_unique=independent_directions(self.gtab) == 6,
         )
@@ -244,8 +243,8 @@ class CompartmentModel(ReconstModel):
         voxels = Voxels(data, mask, len(self.gtab), self.options, self.space)
         estimator = self.estimator
         if n_starts is not None:
-            starts = np.r_[estimator.starts, random_starts(self.space, n_starts)]
-            estimator = replace(estimator, starts=starts, race=False)
+            plan = with_random_starts(estimator.plan, self.space, n_starts)
+            estimator = replace(estimator, plan=plan)
         maps = voxels.gather(
             estimator.maps,
             chunk_size=chunk_size,
@@ -289,7 +288,8 @@ class CompartmentModel(ReconstModel):
         n_samples : int
             Draws kept from each chain.
         n_chains, burn_in, thin : int, optional
-            Replace the method's own settings.
+            Replace the method's own settings. Unless `burn_in` or `thin` is given, the adaptive
+            method runs a voxel whose chains have not mixed once more, seven times as long.
         keep_chains : bool
             Keep every draw, for `Posterior.chains`. Otherwise only summaries take up memory.
         """

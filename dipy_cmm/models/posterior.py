@@ -10,6 +10,7 @@ from dipy_cmm._support.errors import InputError, choose
 
 # Without the chains, an interval is interpolated between these quantiles.
 PROBABILITIES = np.array([0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975, 0.995])
+UNMIXED_RHAT = 1.05
 
 
 class Posterior:
@@ -24,7 +25,7 @@ class Posterior:
     ess : dict
         The effective sample size.
     rhat : dict
-        Split R-hat. Above about 1.05, the chains have not mixed.
+        Split R-hat. Above `UNMIXED_RHAT`, the chains have not mixed.
     acceptance : ndarray
         The share of steps accepted after burn-in.
     """

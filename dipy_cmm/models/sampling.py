@@ -12,11 +12,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dipy_cmm import _engine
 from dipy_cmm._engine.layout import Batch, Solution
 from dipy_cmm._support.errors import InputError, choose
-from dipy_cmm._support.simd import load_build
 from dipy_cmm.models.estimator import Estimator
-from dipy_cmm.models.posterior import PROBABILITIES, summarise
+from dipy_cmm.models.posterior import PROBABILITIES, UNMIXED_RHAT, summarise
 
 # Chains, burn-in and thinning.
 METHODS = {"adaptive": (2, 3000, 20), "paper": (1, 5000, 400)}
@@ -24,8 +24,9 @@ MAX_KEPT_BYTES = 8e9
 
 _PAPER_STEP = 0.01
 _BEST_ACCEPTANCE = 0.25
-# Chains that miss either mark are run again this many times longer: about the paper's length.
-_WORST_RHAT, _FEWEST_EFFECTIVE, _SECOND_RUN = 1.05, 0.1, 7
+# Chains that are unmixed, or have too small a share of effective draws, are
+# run again this many times longer: about the paper's length.
+_FEWEST_EFFECTIVE, _SECOND_RUN = 0.1, 7
 # The variance of a uniform position: no posterior is wider.
 _WIDEST = 1 / 12
 # Random numbers are drawn for this many steps at a time, which bounds memory.
@@ -108,7 +109,7 @@ class Sampler:
             shape = (count, self.n_chains, self.n_samples, n_names)
             maps["chains"] = np.full(shape, np.nan, np.float32)
         solution = self.estimator.solve(batch)
-        chain = load_build("dipy_cmm._engine.single").Chain(self.estimator.layout, batch)
+        chain = _engine.single.Chain(self.estimator.layout, batch)
         for index in np.flatnonzero(np.isfinite(solution.summary[:, 0])):
             rng = np.random.default_rng([self.seed, flat_index[index]])
             optimum = Solution(*(part[index] for part in solution))
@@ -133,7 +134,7 @@ class Sampler:
         if acceptance == 0:
             # A chain that never moved must not pass for an exact answer.
             ess[self._varying], rhat[self._varying] = 1, np.inf
-        unmixed = (rhat > _WORST_RHAT) | (ess < _FEWEST_EFFECTIVE * self.n_chains * self.n_samples)
+        unmixed = (rhat > UNMIXED_RHAT) | (ess < _FEWEST_EFFECTIVE * self.n_chains * self.n_samples)
         if self.rerun_unmixed and unmixed[: len(self.estimator.space.parameters)].any():
             burn_in, thin = _SECOND_RUN * self.burn_in, _SECOND_RUN * self.thin
             longer = replace(self, burn_in=burn_in, thin=thin, rerun_unmixed=False)

@@ -5,17 +5,22 @@ A start is a row: each free slot's position (NaN keeps the best point's), a rota
 """
 
 from collections import Counter
-from itertools import cycle, islice
+from itertools import combinations, cycle, islice
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
 
-from dipy_cmm._engine.layout import Origin
+from dipy_cmm._engine.layout import Origin, SearchPlan
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.acquisition.groups import independent_directions
 from dipy_cmm.acquisition.table import PGSETable
+from dipy_cmm.models.compartments import Stick
 from dipy_cmm.models.space import ParameterSpace
 
-N_STARTS = 48
+N_STARTS = 64
+MAX_STARTS = 10_000
+_FAR_TURNS, _NEAR_TURNS = 64, 20
 
 # Fits get stuck with their axes in the wrong order, with a compartment that has vanished or taken
 # another's part, or, when nearly isotropic, at an unrelated orientation. Each move is what to keep
@@ -39,8 +44,36 @@ _SWAPS = [(0, 2, 1), (1, 0, 2), (1, 2, 0), (2, 0, 1), (2, 1, 0)]
 _AXIAL_SWAPS = [(1, 2, 0), (2, 0, 1)]
 
 
-def planned_starts(space: ParameterSpace, gtab: PGSETable) -> NDArray:
-    """The default list, likeliest first. The search goes down it as far as a voxel needs."""
+def plan_search(space: ParameterSpace, gtab: PGSETable) -> SearchPlan:
+    """The default search. It goes down its list of starts as far as a voxel needs."""
+    starts, terms = _likeliest_first(space, gtab), space.structure.terms
+    # Compartments whose diffusivities share a range can trade places, which makes more optima.
+    lower, upper = (limits[0] for limits in space.limits({}, 1))
+    pairs = combinations({term.inputs[0] for term in terms}, 2)
+    caution = 2 if any(max(lower[[a, b]]) < min(upper[[a, b]]) for a, b in pairs) else 1
+
+    # A stick is seen only by gradients nearly across it. With nothing else to set the axis, or
+    # with few directions, each direction makes its own optimum, however sharp the first one is.
+    oriented = [
+        c for c, term in zip(space.compartments.values(), terms, strict=True) if term.oriented
+    ]
+    if oriented and (
+        all(isinstance(c, Stick) for c in oriented) or independent_directions(gtab) < 6
+    ):
+        starts = np.r_[starts[:27], _orientation_sweep(space), starts[27:]]
+        return SearchPlan(starts, 27 + _FAR_TURNS + _NEAR_TURNS, caution, race=True)
+    return SearchPlan(starts, 4, caution, race=True)
+
+
+def with_random_starts(plan: SearchPlan, space: ParameterSpace, count: int) -> SearchPlan:
+    """A long search, which follows every start of `plan` and `count` more to its end."""
+    if not 0 <= count <= MAX_STARTS:
+        raise InputError(f"n_starts must lie between 0 and {MAX_STARTS:,}.")
+    starts = np.r_[plan.starts, random_starts(space, count)]
+    return SearchPlan(starts, len(starts), plan.caution, race=False)
+
+
+def _likeliest_first(space: ParameterSpace, gtab: PGSETable) -> NDArray:
     terms, axes = space.structure.terms, space.structure.axes
     n_free = len(space.free)
     starts = random_starts(space, N_STARTS)
@@ -81,6 +114,18 @@ def planned_starts(space: ParameterSpace, gtab: PGSETable) -> NDArray:
         mirrors = [[*[np.nan] * n_free, *np.eye(3).flat, Origin.MIRROR + k] for k in range(3)]
         starts = np.insert(starts, np.repeat([3, 16, 32], 3), mirrors * 3, axis=0)
     return starts
+
+
+def _orientation_sweep(space: ParameterSpace) -> NDArray:
+    """Keep the best point's values, and turn its frame anywhere, then by 7° to 25°."""
+    sweep = random_starts(space, _FAR_TURNS + _NEAR_TURNS, seed=1)
+    sweep[:, : len(space.free)] = np.nan
+    steps = np.arange(_NEAR_TURNS)
+    heading, angle = steps * np.pi * (3 - 5**0.5), np.radians(np.linspace(25, 7, _NEAR_TURNS))
+    tilts = angle[:, None] * np.column_stack([0 * steps, np.cos(heading), np.sin(heading)])
+    sweep[_FAR_TURNS:, -10:-1] = Rotation.from_rotvec(tilts).as_matrix().reshape(-1, 9)
+    sweep[_FAR_TURNS:, -1] = Origin.BEST
+    return sweep
 
 
 def _rotation(turn: str, earlier_uses: int, swaps: list[tuple[int, int, int]]) -> NDArray:

@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from dipy_cmm._support.errors import InputError
 from dipy_cmm.acquisition.summary import summary_table as acquisition_table
-from dipy_cmm.inference.findings import findings as find_problems
-from dipy_cmm.inference.findings import summary_table, varying_parameters
+from dipy_cmm.inference.attention import findings as find_problems
+from dipy_cmm.inference.attention import summary_table, varying_parameters
 from dipy_cmm.inference.misfit import above_noise, relative_signals, spread_sample
 from dipy_cmm.models.fit import CompartmentFit
-from dipy_cmm.models.posterior import Posterior
+from dipy_cmm.models.posterior import UNMIXED_RHAT, Posterior
 from dipy_cmm.report import fit_maps, fit_signals
 from dipy_cmm.report.fit_methods import REFERENCES, methods_text
 from dipy_cmm.report.fit_signals import Voxel
@@ -33,7 +33,6 @@ _WIDTH = 11.0  # inches
 _MAX_DETAILED = 2
 _RUNNER_UP_SHARE = 0.15  # a second model is detailed if it wins this many voxels
 _MAX_LISTED_VOXELS = 6
-_UNMIXED_RHAT = 1.1
 _ROOT = re.compile(r"(?<![^\s(])(?:[A-Za-z]:)?[/\\]")
 
 
@@ -63,7 +62,7 @@ def write_fit_report(
     notes : sequence of str
         Sentences about the acquisition and the noise. Absolute paths lose their folders.
     findings : mapping of model name to sequence of str, optional
-        From `dipy_cmm.inference.findings.findings`, which is run for any that are missing. With
+        From `dipy_cmm.inference.findings`, which is run for any that are missing. With
         a selection they are not used: each model is judged anew on the voxels that it won.
     selection : Selection, optional
         Among `fits`, in their order.
@@ -317,9 +316,9 @@ def _selection(
 
 def _unmixed(fit: CompartmentFit, posterior: Posterior) -> list[Alert]:
     rhat = [posterior.rhat[name] for name in varying_parameters(fit.model)]
-    count = np.count_nonzero(np.any(np.greater(rhat, _UNMIXED_RHAT), axis=0))
+    count = np.count_nonzero(np.any(np.greater(rhat, UNMIXED_RHAT), axis=0))
     text = (
-        f"The chains of {fit.model.name} have not mixed (R-hat over {_UNMIXED_RHAT}) in {count:,} "
+        f"The chains of {fit.model.name} have not mixed (R-hat over {UNMIXED_RHAT}) in {count:,} "
         f"of {np.count_nonzero(np.isfinite(posterior.acceptance)):,} voxels, where the posterior's "
         "summaries are unreliable."
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dipy_cmm.inference.findings import varying_parameters
+from dipy_cmm.inference.attention import varying_parameters
 from dipy_cmm.models.model import CompartmentModel
 
 REFERENCES = (

@@ -1,7 +1,5 @@
 """Pages that show a stack, its sections beside the MRI maps, and how two scans agree."""
 
-import base64
-import io
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,15 +28,6 @@ _PANEL = 360  # pixels of a map's panel
 _MAPS_IN_A_ROW = 4
 _MOST_STROKES = 900
 _OUTLINES = ("#ff3d00", "#00e5ff", "#ffea00", "#76ff03", "#ffffff", "#000000")  # unlike any stain
-
-
-class _Photograph(Picture):
-    """As PNG, a hundred sections would make a page of over 100 MB."""
-
-    def data_url(self) -> str:
-        jpeg = io.BytesIO()
-        self.figure.savefig(jpeg, format="jpeg", pil_kwargs={"quality": 85, "subsampling": 0})
-        return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
 
 
 class _OnDemand(Sequence):
@@ -216,7 +205,7 @@ class _SectionDrawer:
             )
             outlined.append(ax)
         self._outline(outlined, self.regions(section.plane))
-        return _Photograph(figure, caption)
+        return Picture(figure, caption, photograph=True)
 
     def _outline(self, panels: list[Axes], labels: NDArray) -> None:
         from skimage.measure import find_contours

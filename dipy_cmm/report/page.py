@@ -9,6 +9,8 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
+_ENCODING = {"png": {"compress_level": 3}, "jpeg": {"quality": 85, "subsampling": 0}}
+
 
 @dataclass(frozen=True)
 class Table:
@@ -24,11 +26,13 @@ class Picture:
 
     figure: Figure
     caption: str
+    # As PNG, a hundred sections would make a page of over 100 MB.
+    photograph: bool = False
 
     def data_url(self) -> str:
-        png = io.BytesIO()
-        self.figure.savefig(png, format="png", pil_kwargs={"compress_level": 3})
-        return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+        kind, image = "jpeg" if self.photograph else "png", io.BytesIO()
+        self.figure.savefig(image, format=kind, pil_kwargs=dict(_ENCODING[kind]))
+        return f"data:image/{kind};base64," + base64.b64encode(image.getvalue()).decode()
 
 
 @dataclass(frozen=True)

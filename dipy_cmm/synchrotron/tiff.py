@@ -1,7 +1,6 @@
 """A stack of TIFF images, read one at a time."""
 
 import glob
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipy_cmm._support.errors import InputError, import_extra
+from dipy_cmm._support.text import natural_key
 
 SUFFIXES = (".tif", ".tiff")
 
@@ -22,12 +22,7 @@ def tiff_files(source: str | Path) -> list[Path]:
         found = [path] if path.exists() else [Path(n) for n in glob.glob(str(path))]  # noqa: PTH207
     # macOS leaves a hidden "._name.tif" beside each file on foreign disks.
     files = [f for f in found if f.suffix.lower() in SUFFIXES and not f.name.startswith(".")]
-    return sorted(files, key=_numeric_order)
-
-
-def _numeric_order(path: Path) -> list[int | str]:
-    parts = re.split(r"(\d+)", str(path).lower())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+    return sorted(files, key=natural_key)
 
 
 class TiffStack:

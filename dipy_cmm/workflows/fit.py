@@ -91,7 +91,7 @@ class FitFlow(Flow):
         folds : int, optional
             Also cross-validate each model, with this many folds.
         mcmc : bool, optional
-            Also sample each voxel's posterior. This takes about 100 times as long as the fit.
+            Also sample each voxel's posterior. This takes some hundred times as long as the fit.
         mcmc_method : string, optional
             adaptive, or paper for the settings of Bailey 2017.
         seed : int, optional

@@ -12,19 +12,19 @@ from numpy.typing import NDArray
 from dipy_cmm._support.errors import InputError
 from dipy_cmm._support.text import aligned
 from dipy_cmm.acquisition.summary import describe
-from dipy_cmm.inference.findings import findings, summary_table
+from dipy_cmm.inference.attention import findings, summary_table
 from dipy_cmm.inference.outliers import outlier_counts
 from dipy_cmm.inference.selection import SELECTION_FILES, Selection, compare_fits
 from dipy_cmm.models import storage
 from dipy_cmm.models.fit import CompartmentFit
 from dipy_cmm.models.model import CompartmentModel
-from dipy_cmm.models.posterior import Posterior
+from dipy_cmm.models.posterior import UNMIXED_RHAT, Posterior
 from dipy_cmm.simulation.scoring import error_table
 from dipy_cmm.workflows.fit_plan import Plan
 
 REPORT = "report.html"
 SELECTION = "selection"
-_UNMIXED_RHAT = 1.1
+_NOTABLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -69,14 +69,16 @@ class Study:
         notes = [*notes, *filter(None, [scan.direction_warning(data, plan.rows)])]
         self.say("\n".join(notes))
 
-        fits, found, posteriors = [], {}, {}
+        fits, posteriors = [], {}
         for model in models:
             start = time.perf_counter()
             fit = model.fit(data, mask=mask, **self.parallel)
             if not fit.fitted.any():
                 raise InputError(f"No voxel of {scan.images[0].path} has a signal to fit.")
-            found[model.name] = findings(fit, data)
-            self._say_results(fit, found[model.name], time.perf_counter() - start)
+            self.say(
+                f"{model.name}: {np.count_nonzero(fit.fitted):,} voxels in "
+                f"{time.perf_counter() - start:.1f} s, median rmse {np.nanmedian(fit.rmse):.4f}"
+            )
             extra = self._diagnostic_maps(fit, data)
             if self.sampler:
                 posteriors[model.name] = self._sample(model, data, mask)
@@ -86,7 +88,11 @@ class Study:
             storage.write_fit(fit, subfolder, scan.affine, extra)
             fits.append(fit)
 
-        selection = self._select(fits, folder / SELECTION, scan.affine) if len(fits) > 1 else None
+        selection, found = None, {}
+        if len(fits) > 1:
+            selection = self._select(fits, data, folder / SELECTION, scan.affine)
+        else:
+            found = {fit.model.name: self._say_results("Results:", fit, data)}
         if self.report:
             from dipy_cmm.report.fit import write_fit_report
 
@@ -102,16 +108,18 @@ class Study:
                 posteriors=posteriors or None,
             )
 
-    def _say_results(self, fit: CompartmentFit, found: list[str], seconds: float) -> None:
-        lines = [
-            f"{fit.model.name}: {np.count_nonzero(fit.fitted):,} voxels in {seconds:.1f} s, "
-            f"median rmse {np.nanmedian(fit.rmse):.4f}",
-            aligned(*summary_table(fit)),
-            *(f"- {sentence}" for sentence in found),
-        ]
+    def _say_results(
+        self, title: str, fit: CompartmentFit, data: NDArray, where: NDArray | None = None
+    ) -> list[str]:
+        """Describe a fit, or a part of it. Returns the findings."""
+        found = findings(fit, data, where)
+        part = fit if where is None else fit[where]
+        lines = [title, aligned(*summary_table(part)), *(f"- {sentence}" for sentence in found)]
         if self.truth is not None:
-            lines += ["Errors against the truth:", aligned(*error_table(fit, self.truth))]
+            truth = {name: m if where is None else m[where] for name, m in self.truth.items()}
+            lines += ["Errors against the truth:", aligned(*error_table(part, truth))]
         self.say("\n".join(lines))
+        return found
 
     def _diagnostic_maps(self, fit: CompartmentFit, data: NDArray) -> dict[str, NDArray]:
         maps: dict[str, NDArray] = {
@@ -133,14 +141,16 @@ class Study:
             data, mask=mask, seed=self.seed, method=str(self.sampler), **self.parallel
         )
         least = np.fmin.reduce(list(posterior.ess.values()))
-        unmixed = np.count_nonzero(np.fmax.reduce(list(posterior.rhat.values())) > _UNMIXED_RHAT)
+        unmixed = np.count_nonzero(np.fmax.reduce(list(posterior.rhat.values())) > UNMIXED_RHAT)
         self.say(
             f"Posterior: the worst quantity has a median of {np.nanmedian(least):.0f} effective "
-            f"samples, and R-hat exceeds {_UNMIXED_RHAT} in {unmixed:,} voxels."
+            f"samples, and R-hat exceeds {UNMIXED_RHAT} in {unmixed:,} voxels."
         )
         return posterior
 
-    def _select(self, fits: list[CompartmentFit], folder: Path, affine: NDArray) -> Selection:
+    def _select(
+        self, fits: list[CompartmentFit], data: NDArray, folder: Path, affine: NDArray
+    ) -> Selection:
         selection = compare_fits(fits, self.criterion)
         folder.mkdir()
         selection.write(folder, affine)
@@ -150,6 +160,11 @@ class Study:
         ]
         table = aligned(["index", "model", "voxels won"], rows)
         self.say(f"Best model by {self.criterion.upper()}:\n{table}")
+        for index, fit in enumerate(fits):
+            if np.mean(best == index) >= min(_NOTABLE_SHARE, 1 / len(fits)):
+                self._say_results(
+                    f"{fit.model.name}, where it won:", fit, data, selection.best == index
+                )
         return selection
 
 

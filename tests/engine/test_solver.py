@@ -17,13 +17,7 @@ from dipy_cmm.simulation import add_rician_noise
 HEART, BREAST = cmm.heart_protocol(), cmm.breast_protocol()
 CASES = [(name, HEART if model in HEART_MODELS else BREAST) for name, model in cmm.MODELS.items()]
 IDS = [name for name, _ in CASES]
-TISSUE = {
-    "ic_fraction": 0.6,
-    "ic_diffusivity": 1e-3,
-    "ic_radius": 7.0,
-    "ec_diffusivity": 2.4e-3,
-    "ec_diffusivity3": 1e-3,
-}
+TISSUE = physics.MYOCARDIUM
 
 
 def noisy(model, count, seed=0, sigma=0.02):

@@ -17,14 +17,7 @@ from dipy_cmm.simulation import add_rician_noise
 
 HEART = cmm.heart_protocol()
 AFFINE = np.array([[0, -0.2, 0, 1], [0.2, 0, 0, 2], [0, 0, 0.3, 3], [0, 0, 0, 1]])
-TISSUE = {
-    "ic_fraction": 0.6,
-    "ic_diffusivity": 1e-3,
-    "ic_radius": 7.0,
-    "ec_diffusivity": 2.4e-3,
-    "ec_diffusivity3": 1e-3,
-    "t2": 0.05,
-}
+TISSUE = physics.MYOCARDIUM | {"t2": 0.05}
 MODEL = cmm.CylinderPancakeModel(HEART)
 EVECS = physics.frames(24).reshape(4, 3, 2, 3, 3)
 CLEAN = MODEL.predict(TISSUE, evecs=EVECS, S0=1000)

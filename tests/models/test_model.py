@@ -13,13 +13,7 @@ from dipy_cmm.models.catalogue import BREAST_MODELS, HEART_MODELS, model_names
 from dipy_cmm.simulation import add_rician_noise
 
 HEART, BREAST = cmm.heart_protocol(), cmm.breast_protocol()
-TISSUE = {
-    "ic_fraction": 0.6,
-    "ic_diffusivity": 1e-3,
-    "ic_radius": 7.0,
-    "ec_diffusivity": 2.4e-3,
-    "ec_diffusivity3": 1e-3,
-}
+TISSUE = physics.MYOCARDIUM
 CLEAN = cmm.CylinderPancakeModel(HEART).predict(TISSUE, evecs=physics.frames(6), S0=500)
 DATA = add_rician_noise(CLEAN, 5, seed=0)
 
