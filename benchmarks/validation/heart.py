@@ -122,7 +122,7 @@ voxels of {source} at SNR 100, around the paper's means, with Gamma shapes of 1 
 
 {table(header, rows)}
 
-A cylinder with a ball has no second axis. The paper lists a spread of 65° there, and we report none.
+A cylinder with a ball has no second axis. The paper lists a spread of 65° there; we report none.
 **Where we differ:** the paper's θ23 also scatters by over 20° in the two BDA models, and we do not
 see that. The simulated spreads hold only noise and the mismatch between two models, while the
 paper's also hold real tissue, so compare their pattern more than their size.
