@@ -49,9 +49,10 @@ are our own, and follow in brackets where they differ. Fractions lie between 0 a
 between 0.001 and 3 s. A compartment in a combination of your own has the breast models' bounds.
 
 VERDICT comes from Panagiotaki et al. (Cancer Res 74:1902, 2014, with one stick; Invest Radiol
-50:218, 2015, with sticks in all directions). Both versions here fix the diffusivities that are usual
-for the prostate, as the VERDICT models of the MICROtool package do. For colorectal xenografts, the
-MDT package fixes the sphere and the ball at 0.9e-3 mm²/s. Bounds on a fixed parameter free it.
+50:218, 2015, with sticks in all directions). Both versions here fix the diffusivities that are
+usual for the prostate, taken from the MICROtool package's VERDICT model. For colorectal xenografts,
+the MDT package fixes the sphere and the ball at 0.9e-3 mm²/s. Bounds on a fixed parameter free it.
+With three directions, one stick's axis is not determined: prefer `verdict-isotropic` there.
 """
 
 

@@ -137,3 +137,4 @@ class Solution(NamedTuple):
     slopes: NDArray  # (slot, position)
     quadratic: NDArray  # the information with free baselines eliminated, then the gradient
     coupling: NDArray  # per baseline: its information with each unknown, its gradient, its own
+    scatter: NDArray  # the covariance of the gradient, if the data was divided; else empty

@@ -3,7 +3,7 @@
 from dipy_cmm._engine.layout import Solution
 
 
-cdef void scatter(Voxel* v, const real* source, double* target) noexcept nogil:
+cdef void unsort(Voxel* v, const real* source, double* target) noexcept nogil:
     """Put a column back in the data's order."""
     cdef int n
     for n in range(v.scheme.size):
@@ -34,11 +34,11 @@ def signals(layout, const double[:, ::1] values, const double[:, :, ::1] frames,
             memcpy(v.value, &values[index, 0], n_slots * sizeof(double))
             set_frame(v, <double[3]*>&frames[index, 0, 0])
             mix(v, v.expected)
-            scatter(v, v.expected, &target[index, 0, 0])
+            unsort(v, v.expected, &target[index, 0, 0])
             if derivatives:
                 differentiate(v, v.level)
             for k in range(n_derivatives):
-                scatter(v, nth(v, v.jacobian, k), &target[index, 1 + k, 0])
+                unsort(v, nth(v, v.jacobian, k), &target[index, 1 + k, 0])
     return result if derivatives else result[:, 0]
 
 
@@ -100,7 +100,7 @@ cdef class Reporter(Workspace):
 
     cdef object solution
     cdef double[:, ::1] states, values, baselines, stiffness, summary
-    cdef double[:, :, ::1] slopes, quadratic, coupling
+    cdef double[:, :, ::1] slopes, quadratic, coupling, scatter
 
     def __init__(self, layout, batch):
         super().__init__(layout, batch)
@@ -116,9 +116,10 @@ cdef class Reporter(Workspace):
             np.zeros((count, v.model.n_slots, v.model.n_free)),
             np.zeros((count, n, n + 1)),
             np.zeros((count, n_groups, n + 2)),
+            np.zeros((count, n, n if v.baseline_rule == DIVIDED_BASELINES else 0)),
         )
         (self.states, self.values, self.baselines, self.stiffness, self.summary,
-         self.slopes, self.quadratic, self.coupling) = self.solution
+         self.slopes, self.quadratic, self.coupling, self.scatter) = self.solution
 
     cdef void record(self, Py_ssize_t index, bint converged) noexcept nogil:
         """The best point must be the one evaluated and linearised last."""
@@ -144,6 +145,14 @@ cdef class Reporter(Workspace):
         self.summary[index, 3] = v.n_samples
         self.summary[index, 4] = converged
         self.summary[index, 5] = v.chi_square
+        if v.baseline_rule == DIVIDED_BASELINES:
+            # Dividing by a lower baseline raises the noise, by the factor that the weights carry.
+            for i in range(v.scheme.size):
+                v.level[i] *= v.weight[i] / v.scheme.precision[i]
+            linearise(v, &self.best)
+            for i in range(n):
+                for j in range(n):
+                    self.scatter[index, i, j] = v.local.matrix[i][j]
 
 
 def polish(layout, batch, const double[:, ::1] states):

@@ -164,7 +164,7 @@ cdef bint is_near(Voxel* v, const Point* a, const Point* b) noexcept nogil:
         if v.model.axis_matters[i]:
             cosine = (a.frame[i][0] * b.frame[i][0] + a.frame[i][1] * b.frame[i][1]
                       + a.frame[i][2] * b.frame[i][2])
-            if fabs(cosine) < 0.95:
+            if fabs(cosine) < 0.997:
                 return False
     return True
 

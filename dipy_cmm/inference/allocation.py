@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize
 
-from dipy_cmm.models.uncertainty import _inverse
+from dipy_cmm.models.uncertainty import covariance_of
 
 _PENALTY = 1e3  # holds a band's share to within about 0.001
 
@@ -58,7 +58,7 @@ class Problem:
         coupling = totals[..., -1:, :-1]
         drag = coupling / (totals[..., -1:, -1:] + 1e-30)
         eliminated = totals[..., :-1, :-1].sum(axis=0) - np.einsum("gtoi,gtoj->tij", coupling, drag)
-        v = _inverse(eliminated) @ self.gradients
+        v = covariance_of(eliminated) @ self.gradients
         variance = (v * self.gradients).sum(axis=1, keepdims=True)
         sd = np.sqrt(variance)
         v *= np.sqrt(self.weights / (2 * sd * sd.sum(axis=0)))

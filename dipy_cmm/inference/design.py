@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
 
+from dipy_cmm import _engine
 from dipy_cmm._engine.approximations import ARGUMENT_SCALE, noise_polynomials
 from dipy_cmm._support.errors import InputError, choose
-from dipy_cmm._support.simd import load_build
 from dipy_cmm.acquisition.protocols import spread_directions
 from dipy_cmm.acquisition.summary import describe
 from dipy_cmm.acquisition.table import MAX_MEASUREMENTS, PGSETable
@@ -205,7 +205,7 @@ def _information(model: CompartmentModel, conditions: Conditions, slopes: NDArra
     """Of one measurement on each shell, about the fit's unknowns and then its baseline."""
     space, gtab = model.space, model.gtab
     _, slots, frames = signals.engine_tissue(space, conditions.params, conditions.evecs)
-    engine = load_build("dipy_cmm._engine.double")
+    engine = _engine.double
     layout, levels = signals.signal_layout(space, gtab), conditions.unweighted_snr(gtab)
     n_slots, t2 = slots.shape[1], space.structure.t2_slot
     information = []

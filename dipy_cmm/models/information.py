@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dipy_cmm._engine.layout import BaselineRule, Layout, Likelihood, Solution
+from dipy_cmm import _engine
+from dipy_cmm._engine.layout import Layout, Likelihood, Solution
 from dipy_cmm._support.errors import InputError
-from dipy_cmm._support.simd import load_build
-from dipy_cmm.acquisition.groups import cluster, shell_labels, timing_labels
+from dipy_cmm.acquisition.groups import cluster, independent_directions, shell_labels, timing_labels
 from dipy_cmm.acquisition.table import REFERENCE_B, TIME_TOLERANCE, PGSETable
 from dipy_cmm.models import signals
 from dipy_cmm.models.scheme import arrange, restriction_tables
 from dipy_cmm.models.starts import random_starts
 from dipy_cmm.models.tissue import typical_value
-from dipy_cmm.models.uncertainty import Spread, _inverse, local_spread
+from dipy_cmm.models.uncertainty import Spread, local_spread
 
 if TYPE_CHECKING:
     from dipy_cmm.models.model import CompartmentModel
@@ -56,19 +56,7 @@ def spread_at(
 ) -> tuple[Solution, Spread]:
     """`solution_at`, and the scatter that fits of those tissues would have."""
     solution = solution_at(model, values, evecs, baselines, sigma)
-    if model.layout.baseline_rule != BaselineRule.DIVIDED:
-        return solution, local_spread(model.layout, solution)
-    # Least squares on quotients weights all echo times alike, though the later ones are noisier.
-    # Its covariance is then not A⁻¹ but A⁻¹BA⁻¹, where B weights each by its quotients' variance.
-    measured = model.with_options(sigma=sigma)
-    spread = local_spread(measured.layout, solution)
-    noisier = solution_at(measured, values, evecs, baselines[..., :1] ** 2 / baselines, sigma)
-    inverse = _inverse(solution.quadratic[..., :-1])
-    excess = inverse @ (noisier.quadratic - solution.quadratic)[..., :-1] @ inverse
-    n_free, axes = len(model.space.free), np.array(model.space.structure.turns, dtype=int)
-    spread.slots[:] += solution.slopes @ excess[:, :n_free, :n_free] @ solution.slopes.mT
-    spread.turns[:, axes[:, None], axes] += excess[:, n_free:, n_free:]
-    return solution, spread
+    return solution, local_spread(model.layout, solution)
 
 
 def _solution_at(
@@ -96,8 +84,9 @@ def _solution_at(
     # The information does not depend on the samples, only on their scale.
     data = np.ascontiguousarray(levels[:, model.groups], dtype=float)
     batch = model.options.batch(space, data, maps)
-    engine = load_build("dipy_cmm._engine.double")
-    return engine.curvature_at(layout, batch, slots, frames, levels.astype(float, order="C"))
+    return _engine.double.curvature_at(
+        layout, batch, slots, frames, levels.astype(float, order="C")
+    )
 
 
 def refuse_undeterminable(model: "CompartmentModel") -> None:
@@ -157,7 +146,7 @@ def _typical_tissues(model: "CompartmentModel") -> tuple[NDArray, NDArray]:
     starts = random_starts(space, 6)
     positions = np.ascontiguousarray(0.2 + 0.6 * starts[:, : len(space.free)])
     lower, upper = space.limits(typical, len(starts))
-    slots = load_build("dipy_cmm._engine.double").place(model.layout, lower, upper, positions)
+    slots = _engine.double.place(model.layout, lower, upper, positions)
     return slots, np.ascontiguousarray(starts[:, -10:-1].reshape(-1, 3, 3))
 
 
@@ -205,8 +194,7 @@ def _missing(model: "CompartmentModel", gtab: PGSETable, names: list[str]) -> st
     weighted = gtab.bvals > 0
     if not weighted.any():
         return "diffusion-weighted measurements"
-    outer = gtab.bvecs[weighted, :, None] * gtab.bvecs[weighted, None]
-    n_directions = np.linalg.matrix_rank(outer.reshape(-1, 9), rtol=1e-6)
+    n_directions = independent_directions(gtab)
     n_timings = len(set(timing_labels(gtab)[weighted]))
     n_shells = len(set(gtab.bvals[weighted]))
     has_radius = any("radius" in name for name in names)

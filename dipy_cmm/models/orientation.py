@@ -30,7 +30,7 @@ def concentrations(fit: "CompartmentFit") -> NDArray:
             return np.column_stack([fit.maps[name][fit.fitted] for name in names])
     # A pancake alone gives a girdle, and an isotropic model a uniform density.
     spread_out = [0 not in space.structure.axes, not space.structure.axes]
-    return np.tile(np.where(spread_out, 0, UNDISPERSED_KAPPA), (np.count_nonzero(fit.fitted), 1))
+    return np.tile(np.where(spread_out, 0, UNDISPERSED_KAPPA), (int(fit.fitted.sum()), 1))
 
 
 def _exponent(evecs: NDArray, kappas: NDArray, vertices: NDArray) -> NDArray:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
 
+from dipy_cmm import _engine
 from dipy_cmm._support.errors import InputError, choose
-from dipy_cmm._support.simd import load_build
 from dipy_cmm.models.parameters import T2
 from dipy_cmm.models.signals import signal_layout
 
@@ -61,7 +61,7 @@ def draw_tissue(
     unwarped = tuple(slot._replace(warp=0.0) for slot in space.structure.slots)
     layout = signal_layout(space, model.gtab)
     layout = layout._replace(structure=space.structure._replace(slots=unwarped))
-    place = load_build("dipy_cmm._engine.double").place
+    place = _engine.double.place
     params = space.named(place(layout, *space.limits({}, count), positions))
     evecs = Rotation.from_quat(rng.normal(size=(count, 4))).as_matrix()
     if t2 is not None:

@@ -36,12 +36,12 @@ class Spread(NamedTuple):
     slots: NDArray  # covariance
     turns: NDArray  # covariance of turns about the three axes; 0 where they do not matter
     first_baseline: NDArray  # relative variance
-    extra_freedom: NDArray  # what the noise of measured baselines adds to the expected χ²
+    extra_freedom: NDArray  # what measuring the baselines adds to the expected χ²
 
 
 def local_spread(layout: Layout, solution: Solution) -> Spread:
     """Invert the information. Parameters on a bound count as free, and all others are unknown."""
-    covariance = _inverse(solution.quadratic[..., :-1])
+    covariance = covariance_of(solution.quadratic[..., :-1])
     n_free = solution.slopes.shape[-1]
     coupling, own = solution.coupling[..., :-2], solution.coupling[..., -1]
     extra_freedom = np.zeros(len(covariance))
@@ -51,11 +51,17 @@ def local_spread(layout: Layout, solution: Solution) -> Spread:
         first_baseline = 1 / stiffness + (drag @ covariance @ drag.mT)[:, 0, 0]
     else:
         # The noise of a measured baseline shifts its whole group, and the fit with it.
-        variance = _measured_baseline_variance(layout, solution)
+        variance, noisiness, sizes = _measured_baselines(layout, solution)
         response = coupling @ covariance
         # The fit absorbs part of each shift. The b=0 rows neither shift nor scatter about it.
         unabsorbed = variance * (own - (response * coupling).sum(axis=2))
-        extra_freedom = (unabsorbed - 2 * (variance > 0)).sum(axis=1)
+        extra_freedom = (unabsorbed - 2 * noisiness).sum(axis=1)
+        if layout.baseline_rule == BaselineRule.DIVIDED:
+            # Least squares weights all quotients alike, though those of late echoes are noisier.
+            excess = covariance @ (solution.scatter - solution.quadratic[..., :-1])
+            extra_freedom += ((noisiness - 1) * (noisiness > 0) * sizes).sum(axis=1)
+            extra_freedom -= np.trace(excess, axis1=1, axis2=2)
+            covariance = covariance + excess @ covariance
         covariance = covariance + response.mT @ (variance[..., None] * response)
         first_baseline = variance[:, 0]
 
@@ -67,21 +73,29 @@ def local_spread(layout: Layout, solution: Solution) -> Spread:
     return Spread(slots, turns, first_baseline, extra_freedom)
 
 
-def _inverse(information: NDArray) -> NDArray:
+def covariance_of(information: NDArray) -> NDArray:
+    """Invert a stack of information matrices, which may be singular."""
     identity = np.eye(information.shape[-1])
     return np.linalg.inv(information * (1 + 1e-12 * identity) + _RIDGE * identity)
 
 
-def _measured_baseline_variance(layout: Layout, solution: Solution) -> NDArray:
-    scheme = layout.scheme
-    precision, is_reference = scheme.rows[:, 5], scheme.rows[:, 6] * (scheme.source >= 0)
-    counts = np.add.reduceat(is_reference, scheme.group_start[:-1])
-    of_mean = np.add.reduceat(is_reference / precision**2, scheme.group_start[:-1]) / counts**2
-    levels = solution.baselines
+def _measured_baselines(layout: Layout, solution: Solution) -> tuple[NDArray, NDArray, NDArray]:
+    """For each group: its baseline's relative variance, its samples' over σ², and its size.
+
+    The first two are 0 for a group that was left out.
+    """
+    scheme, levels = layout.scheme, solution.baselines
+    is_real = scheme.source >= 0
+    precision, is_reference = scheme.rows[:, 5], scheme.rows[:, 6] * is_real
+    sizes, counts, spread = np.add.reduceat(
+        [is_real, is_reference, is_reference / precision**2], scheme.group_start[:-1], axis=1
+    )
+    variance = spread / counts**2 * (solution.summary[:, :1] / levels) ** 2
+    noisiness = np.isfinite(levels) * 1.0
     if layout.baseline_rule == BaselineRule.DIVIDED:
-        levels = np.take_along_axis(levels, np.isfinite(levels).argmax(axis=1)[:, None], axis=1)
-    variance = of_mean * (solution.summary[:, :1] / levels) ** 2
-    return np.where(np.isfinite(solution.baselines), variance, 0)
+        first = np.take_along_axis(levels, noisiness.argmax(axis=1)[:, None], axis=1)
+        noisiness = np.nan_to_num((first / levels) ** 2)
+    return np.nan_to_num(variance), noisiness, sizes
 
 
 def mark_slots(
@@ -134,8 +148,8 @@ def _leaning(space: ParameterSpace, solution: Solution, marks: NDArray) -> NDArr
     loose[:, : len(space.free)] = marks[rows][:, space.free] == 0
     both_loose = loose[:, None] & loose[..., None]
     free, held = (
-        slopes @ _inverse(information),
-        slopes @ (_inverse(information * both_loose) * both_loose),
+        slopes @ covariance_of(information),
+        slopes @ (covariance_of(information * both_loose) * both_loose),
     )
     variance, held_variance = (free * slopes).sum(axis=2), (held * slopes).sum(axis=2)
     leaning = np.zeros(values.shape, dtype=bool)

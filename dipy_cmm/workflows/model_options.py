@@ -92,12 +92,11 @@ def build_models(
     for given in constraints.values():
         for name in given:
             choose("parameter", name, known)
-    return [
-        model.with_options(
-            **{
-                kind: {name: value for name, value in given.items() if name in model.parameters}
-                for kind, given in constraints.items()
-            }
-        )
-        for model in plain.values()
-    ]
+    return [model.with_options(**_applicable(constraints, model)) for model in plain.values()]
+
+
+def _applicable(constraints: dict[str, dict], model: "CompartmentModel") -> dict[str, Any]:
+    return {
+        kind: {name: value for name, value in given.items() if name in model.parameters}
+        for kind, given in constraints.items()
+    }

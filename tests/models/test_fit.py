@@ -126,8 +126,7 @@ def test_peaks_and_harmonics_point_along_the_first_axis(fit):
     "options", [{}, {"sigma": 0.004}, {"noise": "gaussian", "baseline": "b0"}], ids=str
 )
 def test_standard_errors_match_the_scatter_of_repeats(options):
-    # The heart paper's estimator assumes the same noise at every echo time after dividing.
-    fit = repeated({"t2": 10} if "baseline" in options else {}, **options)
+    fit = repeated({}, **options)
     for name in ("ic_fraction", "ic_radius", "ec_diffusivity3", "ec_md", "ec_fa", "s0"):
         assert np.median(fit.stderr[name]) == pytest.approx(np.std(fit.maps[name]), rel=0.17), name
     angles = np.degrees(np.arccos(abs(np.sum(fit.evecs * physics.frames(300), axis=1)).clip(max=1)))

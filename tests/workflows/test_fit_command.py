@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -65,7 +66,7 @@ def test_both_forms_recover_the_truth_on_the_inputs_grid(command, phantom):
         )
         assert abs(np.sum(fit.evecs * phantom.evecs, axis=-2))[fit.fitted].min() > 0.99
     assert {"report.html", "peaks.pam5", "aic.nii.gz", "ic_radius_stderr.nii.gz"} <= set(
-        os.listdir("a")
+        map(str, contents(Path("a")))
     )
 
 
@@ -167,7 +168,7 @@ def test_earlier_results_survive_a_refusal_and_a_full_disk(command, tmp_path, mo
     assert contents(tmp_path / "out") == before
     command(*SCAN, "--model", "tensor", "--out_dir", "out", "--force")
     listed = json.loads((tmp_path / "out/fit.json").read_text())["files"]
-    assert sorted(os.listdir("out")) == sorted([*listed, "fit.json"])
+    assert sorted(map(str, contents(Path("out")))) == sorted([*listed, "fit.json"])
 
 
 def test_staging_never_replaces_a_file_that_it_was_not_told_of(tmp_path):
