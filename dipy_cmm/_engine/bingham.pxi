@@ -95,24 +95,34 @@ cdef void bingham_nodes(double kappa2, double kappa3, TalbotNode* nodes,
             nodes[j].pole_by_kappa[i] = pair(half * pole[j][i])
 
 
-cdef void add_bingham_node(int size, TalbotNode node, column a, column s1, column s2, column s3,
-                           column average, column t1, column t2, column t3,
+cdef void bingham_factor(int size, TalbotNode node, column a, column s1, column s2, column s3,
+                         column re, column im) noexcept nogil:
+    """(1 + a Σ c_i² p_i)^(−1/2). In a loop of their own, the slow square roots overlap."""
+    cdef Pair factor
+    cdef int n
+    for n in range(whole_lanes(size)):
+        factor = inverse_root(
+            <real>1 + a[n] * (s1[n] * node.pole[0].re + s2[n] * node.pole[1].re
+                              + s3[n] * node.pole[2].re),
+            a[n] * (s1[n] * node.pole[0].im + s2[n] * node.pole[1].im + s3[n] * node.pole[2].im))
+        re[n] = factor.re
+        im[n] = factor.im
+
+
+cdef void add_bingham_node(int size, TalbotNode node, column re, column im, column a, column s2,
+                           column s3, column average, column t1, column t2, column t3,
                            column by_kappa2, column by_kappa3) noexcept nogil:
     """Add one node to F, to t_i = ∂F/∂(a c_i²) and to ∂F/∂κ."""
-    cdef real x1, x2, x3
     cdef Pair first, third
     cdef int n
     for n in range(whole_lanes(size)):
-        x1, x2, x3 = a[n] * s1[n], a[n] * s2[n], a[n] * s3[n]
-        first = inverse_root(
-            <real>1 + x1 * node.pole[0].re + x2 * node.pole[1].re + x3 * node.pole[2].re,
-            x1 * node.pole[0].im + x2 * node.pole[1].im + x3 * node.pole[2].im)
+        first = Pair(re[n], im[n])
         third = times(times(first, first), first)
         average[n] += imaginary_product(node.weight, first)
         t1[n] += imaginary_product(node.by_square[0], third)
         t2[n] += imaginary_product(node.by_square[1], third)
         t3[n] += imaginary_product(node.by_square[2], third)
         by_kappa2[n] += (imaginary_product(node.weight_by_kappa[1], first)
-                         + x2 * imaginary_product(node.pole_by_kappa[1], third))
+                         + a[n] * s2[n] * imaginary_product(node.pole_by_kappa[1], third))
         by_kappa3[n] += (imaginary_product(node.weight_by_kappa[2], first)
-                         + x3 * imaginary_product(node.pole_by_kappa[2], third))
+                         + a[n] * s3[n] * imaginary_product(node.pole_by_kappa[2], third))

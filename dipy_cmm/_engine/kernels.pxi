@@ -179,6 +179,8 @@ cdef void run_bingham(Voxel* v, const double* q, real** out) noexcept nogil:
     cdef real* apparent = v.scratch
     cdef real* growth = nth(v, v.scratch, 1)
     cdef real* a = nth(v, v.scratch, 2)
+    cdef real* re = nth(v, v.scratch, 3)
+    cdef real* im = out[4]  # free until the end
     cdef real d = <real>q[0]
     cdef int size = v.scheme.size, n, j
     restricted_diffusivity(&v.scheme, ACROSS_CYLINDER, q[0], log_rate(q[0], q[1]), apparent, growth)
@@ -187,7 +189,8 @@ cdef void run_bingham(Voxel* v, const double* q, real** out) noexcept nogil:
     bingham_nodes(q[2], q[3], nodes, moment)
     memset(out[0], 0, 7 * v.stride * sizeof(real))
     for j in range(TALBOT_NODES):
-        add_bingham_node(size, nodes[j], a, v.square[0], v.square[1], v.square[2],
+        bingham_factor(size, nodes[j], a, v.square[0], v.square[1], v.square[2], re, im)
+        add_bingham_node(size, nodes[j], re, im, a, v.square[1], v.square[2],
                          out[0], out[3], out[1], out[2], out[5], out[6])
     finish_bingham(size, nonzero(q[0]), nonzero(q[1]), v.scheme.b, a, v.square[0], v.square[1],
                    v.square[2], apparent, growth, out[0], out[1], out[2], out[3], out[4], out[5],
