@@ -18,7 +18,6 @@ from measure import SHARED, call_cost, command_cost, print_table, show_cost
 import dipy_cmm as cmm
 from dipy_cmm import acquisition, cardiac, inference
 from dipy_cmm._support.images import save_map
-from dipy_cmm.inference.attention import findings
 from dipy_cmm.models import draw_tissue
 from dipy_cmm.report.fit import write_fit_report
 from dipy_cmm.report.plots import plot_map
@@ -31,7 +30,7 @@ def fit_calls(model, data, mask, affine, folder):
     """Calls that make sense for any number of voxels."""
     fit, gtab = model.fit(data, mask=mask, progress=False), model.gtab
     fit.save(folder / "saved", affine, force=True)
-    rivals = [cmm.TensorModel(gtab), cmm.BallModel(gtab)]
+    rivals = [cmm.BallBallModel(gtab), cmm.BallModel(gtab)]
     fits = [fit, *(rival.fit(data, mask=mask, progress=False) for rival in rivals)]
     return {
         "get_model and check": lambda: model.with_options().check(),
@@ -47,7 +46,7 @@ def fit_calls(model, data, mask, affine, folder):
         "compare_fits, 3 models": lambda: inference.compare_fits(fits).weights,
         "measure_noise": partial(inference.measure_noise, data, gtab, mask=mask),
         "outlier_counts": partial(inference.outlier_counts, fit, data),
-        "findings": partial(findings, fit, data),
+        "findings": partial(inference.findings, fit, data),
         "write_fit_report": partial(
             write_fit_report, folder / "r.html", [fit], data, affine, title=""
         ),

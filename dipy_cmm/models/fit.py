@@ -169,20 +169,24 @@ class CompartmentFit(ReconstFit):
         """
         table = self.model.gtab if gtab is None else as_pgse_table(gtab)
         signal = self.model.attenuation(self.params, self.evecs, None if gtab is None else table)
-        signal *= self.baseline_signal(table, S0=S0)
-        return signal
+        return self._times_baselines(signal, table, S0)
 
-    def baseline_signal(self, gtab: PGSETable | None = None, *, S0: Any = None) -> NDArray:
-        """Each measurement's S0, in a shape that broadcasts to (..., N)."""
-        table = self.model.gtab if gtab is None else gtab
+    def baseline_signal(self) -> NDArray:
+        """Each measurement's S0, as (..., N)."""
+        gtab = self.model.gtab
+        return self._times_baselines(np.ones((*self.shape, len(gtab))), gtab, None)
+
+    def _times_baselines(self, signal: NDArray, table: PGSETable, S0: Any) -> NDArray:
         if S0 is not None and np.ndim(S0) and np.shape(S0) != self.shape:
             raise InputError(f"S0 has shape {np.shape(S0)}, but the fit's is {self.shape}.")
         if self.model.options.baseline == "t2":
-            level = np.asarray(self.s0 if S0 is None else S0)[..., None]
-            return level * signals.relaxation(table, self.t2)
-        if S0 is not None:
-            return np.asarray(S0)[..., None]
-        return self.baselines[..., _matching_groups(self.model, table)]
+            signals.relax(signal, table, self.t2)
+            S0 = self.s0 if S0 is None else S0
+        if S0 is None:
+            signals.scale_by_group(signal, self.baselines, _matching_groups(self.model, table))
+        else:
+            signal *= np.asarray(S0)[..., None]
+        return signal
 
     def odf(self, sphere: "Sphere") -> NDArray:
         """The density of cell axes on `sphere`, as (..., vertices); 0 where no fit was made.

@@ -329,7 +329,7 @@ class CompartmentModel(ReconstModel):
         values = signals.complete(self.space, params, {n: fixed[n] for n in fixed if n != "t2"})
         signal = self.attenuation(values, signals.checked_frames(evecs))
         if "t2" in values:
-            signal *= signals.relaxation(self.gtab, values["t2"])
+            signals.relax(signal, self.gtab, values["t2"])
         return signal if np.isscalar(S0) and S0 == 1 else signal * np.asarray(S0)[..., None]
 
     def attenuation(

@@ -14,6 +14,8 @@ from dipy_cmm.models.parameters import T2
 from dipy_cmm.models.scheme import arrange, restriction_tables
 from dipy_cmm.models.space import ParameterSpace
 
+_CACHED_VALUES = 50_000
+
 
 def require_timing(space: ParameterSpace, gtab: PGSETable) -> None:
     """Raise if a compartment is restricted and the table has no δ and Δ."""
@@ -115,9 +117,18 @@ def attenuation(
     return result.reshape(shape + result.shape[1:])
 
 
-def relaxation(gtab: PGSETable, t2: NDArray) -> NDArray:
-    """exp(−TE / T2), as (..., measurements)."""
+def scale_by_group(signal: NDArray, levels: NDArray, groups: NDArray) -> None:
+    """Multiply `signal` by ``levels[..., groups]`` in place, with no second array of its size."""
+    rows = signal.reshape(-1, len(groups))
+    levels = np.broadcast_to(levels, signal.shape[:-1] + levels.shape[-1:])
+    levels = levels.reshape(len(rows), levels.shape[-1])
+    for chunk in slices(len(rows), max(_CACHED_VALUES // len(groups), 1)):
+        rows[chunk] *= levels[chunk].take(groups, axis=1)
+
+
+def relax(signal: NDArray, gtab: PGSETable, t2: NDArray) -> None:
+    """Multiply `signal` by exp(−TE / T2), in place."""
     if gtab.echo_time is None:
         raise InputError("T2 decay needs echo times, which the acquisition lacks.")
-    echo_times, inverse = np.unique(gtab.echo_time, return_inverse=True)
-    return np.exp(-echo_times / np.asarray(t2)[..., None])[..., inverse]
+    echo_times, groups = np.unique(gtab.echo_time, return_inverse=True)
+    scale_by_group(signal, np.exp(-echo_times / np.asarray(t2)[..., None]), groups)

@@ -60,6 +60,14 @@ class Study:
 
     def run(self, plan: Plan, folder: Path) -> None:
         """Fit a subject, and write into the empty `folder`."""
+        # The maps are written once the data has been let go, which lowers the peak of memory.
+        for fit, extra in self._analyse(plan, folder):
+            subfolder = folder / self._subfolder(plan, fit.model)
+            subfolder.mkdir(exist_ok=True)
+            storage.write_fit(fit, subfolder, plan.scan.affine, extra)
+
+    def _analyse(self, plan: Plan, folder: Path) -> list[tuple[CompartmentFit, dict[str, NDArray]]]:
+        """Do all that needs the data. Returns each fit, with the further maps that belong to it."""
         scan, mask = plan.scan, plan.scan.mask
         size = " × ".join(map(str, scan.shape[:3]))
         acquisition = describe(plan.models[0].gtab)
@@ -69,7 +77,7 @@ class Study:
         notes = [*notes, *filter(None, [scan.direction_warning(data, plan.rows)])]
         self.say("\n".join(notes))
 
-        fits, posteriors = [], {}
+        fits, extras, posteriors = [], [], {}
         for model in models:
             start = time.perf_counter()
             fit = model.fit(data, mask=mask, **self.parallel)
@@ -83,10 +91,8 @@ class Study:
             if self.sampler:
                 posteriors[model.name] = self._sample(model, data, mask)
                 extra |= _posterior_maps(posteriors[model.name])
-            subfolder = folder / self._subfolder(plan, model)
-            subfolder.mkdir(exist_ok=True)
-            storage.write_fit(fit, subfolder, scan.affine, extra)
             fits.append(fit)
+            extras.append(extra)
 
         selection, found = None, {}
         if len(fits) > 1:
@@ -107,6 +113,7 @@ class Study:
                 selection=selection,
                 posteriors=posteriors or None,
             )
+        return list(zip(fits, extras, strict=True))
 
     def _say_results(
         self, title: str, fit: CompartmentFit, data: NDArray, where: NDArray | None = None
@@ -126,7 +133,7 @@ class Study:
             "outliers": outlier_counts(fit, data, n_jobs=self.parallel["n_jobs"])
         }
         if fit.model.space.structure.axes and any(n.endswith("fa") for n in fit.derived):
-            maps["color_fa"] = fit.color_fa()
+            maps["color_fa"] = fit.color_fa().astype(np.float32)
         if self.folds:
             from dipy_cmm.inference.cross_validation import cross_validate
 
