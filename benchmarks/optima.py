@@ -1,7 +1,7 @@
 """How often the default search finds the optimum: python benchmarks/optima.py [voxels] [seed]
 
-Tissue is drawn across each model's bounds, at an SNR of 25, 50 or 100 and with T2 decay. The long
-search follows every default start and 50 random ones to its end.
+Tissue is drawn across each model's bounds, at an SNR of 25, 50, 100 or 200 and with T2 decay. The
+long search follows every default start and 50 random ones to its end.
 """
 
 import sys
@@ -22,7 +22,7 @@ def simulate(model, count, rng):
     params, evecs = draw_tissue(model, count, seed=rng)
     decay = np.exp(-(gtab.echo_time - gtab.echo_time.min()) / rng.uniform(0.05, 0.08, (count, 1)))
     clean = model.predict(params, evecs=evecs) * decay
-    sigma = rng.choice([0.04, 0.02, 0.01], (count, 1)) / np.sqrt(gtab.averages)
+    sigma = rng.choice([0.04, 0.02, 0.01, 0.005], (count, 1)) / np.sqrt(gtab.averages)
     return clean, sigma, add_rician_noise(clean, sigma, seed=rng)
 
 

@@ -274,7 +274,7 @@ class CompartmentModel(ReconstModel):
         """Draw from each voxel's posterior by Metropolis sampling, starting at its optimum.
 
         The prior is uniform over the values that the bounds allow, over orientations and over
-        positive baselines, and uniform in ln σ.
+        positive baselines, and uniform in ln σ. Baselines are sampled even with ``baseline="b0"``.
 
         Parameters
         ----------
@@ -294,8 +294,10 @@ class CompartmentModel(ReconstModel):
             Keep every draw, for `Posterior.chains`. Otherwise only summaries take up memory.
         """
         voxels = Voxels(data, mask, len(self.gtab), self.options, self.space)
+        # Holding the baselines at their noisy b=0 values would make the posterior far too narrow.
+        model = self.with_options(baseline="per_te") if self.options.baseline == "b0" else self
         sampler = Sampler.configure(
-            self.estimator, method, seed, n_samples, n_chains, burn_in, thin, keep_chains
+            model.estimator, method, seed, n_samples, n_chains, burn_in, thin, keep_chains
         )
         sampler.refuse_excess(int(np.prod(voxels.shape)))
         maps = voxels.gather(

@@ -15,7 +15,7 @@ from dipy_cmm._engine.layout import Origin, SearchPlan
 from dipy_cmm._support.errors import InputError
 from dipy_cmm.acquisition.groups import independent_directions
 from dipy_cmm.acquisition.table import PGSETable
-from dipy_cmm.models.compartments import Stick
+from dipy_cmm.models.compartments import Stick, Tensor
 from dipy_cmm.models.space import ParameterSpace
 
 N_STARTS = 64
@@ -62,7 +62,11 @@ def plan_search(space: ParameterSpace, gtab: PGSETable) -> SearchPlan:
     ):
         starts = np.r_[starts[:27], _orientation_sweep(space), starts[27:]]
         return SearchPlan(starts, 27 + _FAR_TURNS + _NEAR_TURNS, caution, race=True)
-    return SearchPlan(starts, 4, caution, race=True)
+    # Two Gaussian pools can swap their diffusivities along any one axis, and at a high SNR each
+    # such optimum is sharp.
+    gaussian = [c for c in space.compartments.values() if isinstance(c, Tensor)]
+    swappable = len(gaussian) > 1 and any(len(c.parameters) > 1 for c in gaussian)
+    return SearchPlan(starts, 24 if swappable else 4, caution, race=True)
 
 
 def with_random_starts(plan: SearchPlan, space: ParameterSpace, count: int) -> SearchPlan:

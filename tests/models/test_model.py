@@ -198,6 +198,16 @@ def test_a_nan_sample_is_left_out(options):
     np.testing.assert_allclose(holed.ic_radius, without.ic_radius, rtol=2e-3)
 
 
+def test_a_masked_sample_is_left_out():
+    assert pancake().fit(np.ma.array(DATA[0], mask=np.arange(305) == 7)).n_samples == 304
+
+
+def test_the_posterior_allows_for_the_noise_of_b0():
+    posterior = pancake(noise="gaussian", baseline="b0").sample(DATA)
+    fisher = pancake().fit(DATA).stderr["ic_fraction"]
+    np.testing.assert_allclose(posterior.std["ic_fraction"], fisher, rtol=0.3)
+
+
 def test_an_empty_mask_gives_empty_maps():
     fit = pancake().fit(DATA, mask=np.zeros(6))
     assert np.isnan(fit.ic_radius).all()
