@@ -16,7 +16,7 @@ test: $(VENV)/with-test
 lint: $(VENV)/with-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint dipy_cmm/*/*.pyx dipy_cmm/*/*.pxi
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint dipy_cmm/*/*.pyx dipy_cmm/*/*.pxi
 	$(BIN)/mypy
 
 benchmark: $(VENV)/with-test
