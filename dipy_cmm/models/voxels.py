@@ -31,7 +31,7 @@ class Voxels:
         space: ParameterSpace,
     ) -> None:
         if isinstance(data, np.ma.MaskedArray):
-            data = data.astype(float).filled(np.nan)
+            data = np.ma.filled(data.astype(float), np.nan)
         data = np.asarray(data)
         if data.dtype.kind not in "iuf":
             raise InputError(f"The data must be real magnitudes, not {data.dtype}.")
