@@ -133,12 +133,12 @@ cdef void search_voxel(Workspace work, const double[:, ::1] starts, real[:, ::1]
 
     effort.rival = best if race else NULL
     for k in range(1, starts.shape[0]):
+        # Even a sharp optimum can have a better mirror image, so these tries come on top.
+        limit += starts[k, v.model.n_free + 9] >= <int>FROM_MIRROR
         if k >= limit:
             break
         copy_point(v, candidate, best)
         place_start(v, candidate, &starts[k, 0], frame)
-        # Even a sharp optimum can have a better mirror image, so these tries come on top.
-        limit += starts[k, v.model.n_free + 9] >= <int>FROM_MIRROR
         # Starts compete at the best point's σ, which changes only when one of them wins.
         v.noise.sigma_free = sigma_free and not sigma_unknown
         evaluate(v, candidate, True)

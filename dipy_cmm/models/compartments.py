@@ -13,14 +13,15 @@ from dipy_cmm.models.parameters import Derived, Parameter
 
 Values = Mapping[str, NDArray]
 
-# An ordered parameter has no upper bound of its own: its ceiling serves.
+# An ordered parameter has no upper bound of its own: its ceiling serves. The four starts are
+# typical cells, fast water in small cells, a few slow cells, and fast water in large cells.
 DIFFUSIVITY = Parameter(
     "diffusivity",
     "mm²/s",
     "diffusivity, along axis 1",
     (1e-5, 3e-3),
     warp=0.5,
-    starts=(0.35, 0.9, 0.15),
+    starts=(0.35, 0.9, 0.15, 0.9),
 )
 DIFFUSIVITY2 = replace(
     DIFFUSIVITY,
@@ -28,13 +29,13 @@ DIFFUSIVITY2 = replace(
     description="diffusivity along axis 2",
     bounds=(1e-5, np.inf),
     ceiling="diffusivity",
-    starts=(0.7, 0.4, 0.9),
+    starts=(0.7, 0.4, 0.9, 0.05),
 )
 DIFFUSIVITY3 = replace(DIFFUSIVITY2, name="diffusivity3", description="diffusivity along axis 3")
-RADIUS = Parameter("radius", "µm", "cell radius", (0.1, 20.0), warp=0.03, starts=(0.5, 0.2, 0.85))
-# Large, fast spheres can take the part of the free water, and leave the slow pool to the rest.
-SPHERE_RADIUS = replace(RADIUS, starts=(0.5, 0.9, 0.6))
-MEAN = "mean radius, weighted by volume"
+RADIUS = Parameter(
+    "radius", "µm", "cell radius", (0.1, 20.0), warp=0.03, starts=(0.5, 0.2, 0.75, 0.9)
+)
+MEAN_RADIUS = replace(RADIUS, description="mean radius, weighted by volume")
 SHAPE = Parameter(
     "radius_shape", "", "shape of the Gamma distribution", (1.0, 100.0), (1.0, 1e4), warp=1.0
 )
@@ -45,7 +46,7 @@ KAPPA3 = Parameter(
     (0.0, 128.0),
     (0.0, 1e4),
     warp=0.2,
-    starts=(0.85, 0.3, 0.6),
+    starts=(0.85, 0.3, 0.6, 0.85),
 )
 KAPPA2 = replace(
     KAPPA3,
@@ -53,7 +54,7 @@ KAPPA2 = replace(
     description="concentration against axis 2",
     bounds=(0.0, np.inf),
     ceiling="kappa3",
-    starts=(0.7, 0.85, 0.15),
+    starts=(0.7, 0.85, 0.15, 0.5),
 )
 
 
@@ -162,7 +163,7 @@ class CylinderECS(Compartment):
             description="short radius",
             bounds=(0.1, np.inf),
             ceiling="radius2",
-            starts=(0.7, 0.85, 0.3),
+            starts=(0.7, 0.85, 0.3, 0.9),
         ),
     )
     inputs = axes = ("diffusivity", "radius2", "radius3")
@@ -173,7 +174,7 @@ class CylinderGDR(Compartment):
 
     kernel = Kernel.GAMMA_CYLINDER
     geometry = Geometry.CYLINDER
-    parameters = (DIFFUSIVITY, replace(RADIUS, description=MEAN), SHAPE)
+    parameters = (DIFFUSIVITY, MEAN_RADIUS, SHAPE)
     inputs = ("diffusivity", "radius", "radius_shape")
     axes = ("diffusivity", "radius", "radius")
 
@@ -218,7 +219,7 @@ class Sphere(Compartment):
 
     kernel = Kernel.SPHERE
     geometry = Geometry.SPHERE
-    parameters = (DIFFUSIVITY, SPHERE_RADIUS)
+    parameters = (DIFFUSIVITY, RADIUS)
     inputs = ("diffusivity", "radius")
 
     def derived(self) -> tuple[Derived, ...]:
@@ -230,7 +231,7 @@ class SphereGDR(Compartment):
 
     kernel = Kernel.GAMMA_SPHERE
     geometry = Geometry.SPHERE
-    parameters = (DIFFUSIVITY, replace(SPHERE_RADIUS, description=MEAN), SHAPE)
+    parameters = (DIFFUSIVITY, MEAN_RADIUS, SHAPE)
     inputs = ("diffusivity", "radius", "radius_shape")
 
     def derived(self) -> tuple[Derived, ...]:

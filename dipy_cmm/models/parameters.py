@@ -34,8 +34,8 @@ class Parameter:
     warp : float
         The solver moves in value / (1 + warp × value), in the engine's units. Choose it so that
         the signal is nearly linear in that.
-    starts : (float, float, float)
-        Where the first three descents begin, as shares of the way between the warped bounds.
+    starts : tuple of float
+        Where the first four descents begin, as shares of the way between the warped bounds.
     """
 
     name: str
@@ -45,7 +45,7 @@ class Parameter:
     limits: tuple[float, float] = (0.0, np.inf)
     ceiling: str | None = None
     warp: float = 0.0
-    starts: tuple[float, float, float] = (0.5, 0.85, 0.15)
+    starts: tuple[float, float, float, float] = (0.5, 0.7, 0.15, 0.85)
 
     @property
     def engine_scale(self) -> float:

@@ -20,6 +20,7 @@ from dipy_cmm.models.space import ParameterSpace
 
 N_STARTS = 64
 MAX_STARTS = 10_000
+_DECLARED = 4  # by each Parameter
 _FAR_TURNS, _NEAR_TURNS = 64, 20
 
 # Fits get stuck with their axes in the wrong order, with a compartment that has vanished or taken
@@ -65,8 +66,8 @@ def plan_search(space: ParameterSpace, gtab: PGSETable) -> SearchPlan:
     # Two Gaussian pools can swap their diffusivities along any one axis, and at a high SNR each
     # such optimum is sharp.
     gaussian = [c for c in space.compartments.values() if isinstance(c, Tensor)]
-    swappable = len(gaussian) > 1 and any(len(c.parameters) > 1 for c in gaussian)
-    return SearchPlan(starts, 24 if swappable else 4, caution, race=True)
+    swappable = sum(not isinstance(c, Stick) for c in gaussian) > 1
+    return SearchPlan(starts, 24 if swappable else _DECLARED, caution, race=True)
 
 
 def with_random_starts(plan: SearchPlan, space: ParameterSpace, count: int) -> SearchPlan:
@@ -88,7 +89,9 @@ def _likeliest_first(space: ParameterSpace, gtab: PGSETable) -> NDArray:
     swaps = _SWAPS if len(axes) == 3 else _AXIAL_SWAPS
     moves = [(keep, turn) for keep, turn in _MOVES if axes or keep != "all"]
     uses: Counter[str] = Counter()
-    for index, (keep, turn) in enumerate(islice(cycle(moves), N_STARTS - 3), start=3):
+    for index, (keep, turn) in enumerate(
+        islice(cycle(moves), N_STARTS - _DECLARED), start=_DECLARED
+    ):
         favoured = terms[(uses[keep] + uses[keep] // 4) % len(terms)]
         if keep == "all":
             positions[index] = np.nan
@@ -103,20 +106,20 @@ def _likeliest_first(space: ParameterSpace, gtab: PGSETable) -> NDArray:
         origins[index] = Origin.BEST
         uses.update([keep, turn])
 
-    rotations[:3] = np.eye(3).ravel()
+    rotations[:_DECLARED] = np.eye(3).ravel()
     for column, slot in enumerate(space.free):
         parameter = space.parameters[str(space.keys[slot])]
-        positions[:3, column] = parameter.starts
+        positions[:_DECLARED, column] = parameter.starts
         # Where the first compartment starts slow the others start fast, and the reverse.
         if parameter.unit == "mm²/s" and not parameter.ceiling and slot not in terms[0].inputs:
-            positions[:3, column] = 1 - positions[:3, column]
+            positions[:_DECLARED, column] = 1 - positions[:_DECLARED, column]
         if slot == space.structure.t2_slot:
             positions[1:, column] = np.nan
 
     # Gradients along the array axes cannot tell a frame from its mirror images.
     if axes and np.sum(abs(gtab.bvecs).max(axis=1) > 0.999) > np.count_nonzero(gtab.bvals) / 4:
         mirrors = [[*[np.nan] * n_free, *np.eye(3).flat, Origin.MIRROR + k] for k in range(3)]
-        starts = np.insert(starts, np.repeat([3, 16, 32], 3), mirrors * 3, axis=0)
+        starts = np.insert(starts, np.repeat([_DECLARED, 16, 32], 3), mirrors * 3, axis=0)
     return starts
 
 
