@@ -20,6 +20,7 @@ lint: $(VENV)/with-test
 	$(BIN)/mypy
 
 benchmark: $(VENV)/with-test
+	$(BIN)/python -m pip install --quiet structure-tensor
 	$(BIN)/python benchmarks/run.py
 
 validation: $(VENV)/with-test

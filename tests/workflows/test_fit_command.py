@@ -192,7 +192,11 @@ def test_globbed_subjects_get_their_own_folders(command, phantom, tmp_path):
 
 @pytest.mark.skipif(os.name == "nt", reason="sends a POSIX signal")
 def test_ctrl_c_leaves_nothing_behind(command, tmp_path):
-    program = "from dipy_cmm.workflows.fit import FitFlow; FitFlow.main()"
+    # A background job inherits a shell's order to ignore Ctrl-C, which a terminal's does not.
+    program = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "from dipy_cmm.workflows.fit import FitFlow; FitFlow.main()"
+    )
     words = [sys.executable, "-u", "-c", program, *SCAN[:2], "--mcmc", "--out_dir", "out"]
     with subprocess.Popen(
         words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
@@ -200,7 +204,10 @@ def test_ctrl_c_leaves_nothing_behind(command, tmp_path):
         next(line for line in process.stdout if "median rmse" in line)
         time.sleep(0.3)
         process.send_signal(signal.SIGINT)
-        _, errors = process.communicate(timeout=60)
+        try:
+            _, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
     assert process.returncode == 130
     assert "Traceback" not in errors
     assert not (tmp_path / "out").exists()
