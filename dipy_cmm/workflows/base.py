@@ -33,6 +33,11 @@ class Flow(Workflow):
 
     def outputs(self, out_dir: str | Path, names: Iterable[str]) -> AbstractContextManager[Path]:
         """A folder to write `names` in; they reach `out_dir` only if all goes well."""
+        if self._output_strategy != "absolute" or self._mix_names:
+            raise InputError(
+                "DIPY's --out_strat and --mix_names do not apply here. Results go in --out_dir, "
+                "with a subfolder for each of several subjects."
+            )
         return staged_outputs(out_dir or ".", names, force=self._force_overwrite)
 
     @staticmethod

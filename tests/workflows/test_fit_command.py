@@ -143,6 +143,7 @@ def test_constraints_may_be_typed_loosely():
         (["--model", "ball-sphere", "--diffusion_times", 10], "diffusion time"),
         (["--criterion", "mdl"], "bic"),
         (["--n_jobs", 0], "n_jobs"),
+        (["--out_strat", "append"], "--out_dir"),
     ],
 )
 def test_a_mistake_gives_one_message_and_no_output(command, tmp_path, words, message):
