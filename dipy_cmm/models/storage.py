@@ -1,6 +1,9 @@
 """A fit on disk: one NIfTI image a map, and fit.json to describe them. Nothing is pickled."""
 
+import errno
 import json
+import os
+import shutil
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -48,24 +51,21 @@ def write_fit(
     fit: CompartmentFit, folder: Path, affine: NDArray, extra: dict[str, NDArray] | None = None
 ) -> None:
     """Write `fit` into an empty folder, with `extra` maps that belong to it."""
-    from dipy.io.peaks import save_pam
-
     if len(fit.shape) > 5 or 0 in fit.shape:
         raise InputError(f"A fit of shape {fit.shape} cannot be saved as NIfTI images.")
     images = {**fit.maps, "aic": fit.aic, "bic": fit.bic, **(extra or {})}
 
     def write(name: str) -> None:
-        if name == PEAKS:
-            save_pam(folder / PEAKS, fit.to_pam(affine), affine=affine)
-            return
         values = np.asarray(images[name])
         shape = fit.shape + (1,) * (3 - len(fit.shape)) + values.shape[len(fit.shape) :]
         # Double precision lets a loaded fit equal the saved one, bounds included.
         exact = name not in (extra or {})
         save_map(folder / f"{name}.nii.gz", values.reshape(shape), affine, exact=exact)
 
-    for _ in map_chunks(write, [PEAKS] * (len(fit.shape) <= 3) + list(images)):
+    for _ in map_chunks(write, list(images)):
         pass
+    if len(fit.shape) <= 3:
+        _write_peaks(fit, folder / PEAKS, affine)
     arrays: dict[str, Any] = {}
     options = _without_arrays(fit.model.options.to_dict(), "", arrays)
     if arrays:
@@ -88,6 +88,17 @@ def write_fit(
     }
     lines = [f"{json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in manifest.items()]
     (folder / MANIFEST).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+
+def _write_peaks(fit: CompartmentFit, path: Path, affine: NDArray) -> None:
+    from dipy.io.peaks import save_pam
+
+    pam = fit.to_pam(affine)
+    # HDF5 crashes the process if the disk fills under it. Its chunks overhang the arrays.
+    arrays = (pam.shm_coeff, pam.peak_dirs, pam.peak_values, pam.peak_indices)
+    if shutil.disk_usage(path.parent).free < 1.5 * sum(array.nbytes for array in arrays) + 1e5:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+    save_pam(path, pam, affine=affine)
 
 
 def load_fit(folder: str | Path) -> CompartmentFit:
