@@ -24,7 +24,7 @@ benchmark: $(VENV)/with-test
 	$(BIN)/python benchmarks/run.py
 
 validation: $(VENV)/with-test
-	$(BIN)/python benchmarks/validation
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python benchmarks/validation
 
 reference: $(VENV)/with-base
 	$(BIN)/python doc/make_reference.py
