@@ -173,6 +173,12 @@ def check_same_grid(
         )
 
 
+def with_three_axes(values: ArrayLike, grid: tuple[int, ...]) -> NDArray:
+    """Pad a map's leading `grid` axes to the three that an image has, before any others."""
+    values = np.asarray(values)
+    return values.reshape(grid + (1,) * (3 - len(grid)) + values.shape[len(grid) :])
+
+
 def save_map(
     path: str | Path, values: ArrayLike, affine: ArrayLike, *, exact: bool = False
 ) -> None:

@@ -12,7 +12,7 @@ from dipy.core.gradients import GradientTable
 from numpy.typing import ArrayLike, NDArray
 
 from dipy_cmm._support.errors import InputError, choose
-from dipy_cmm._support.images import save_map
+from dipy_cmm._support.images import save_map, with_three_axes
 from dipy_cmm._support.parallel import map_chunks
 from dipy_cmm.models.catalogue import get_model, model_names
 from dipy_cmm.models.estimator import Status
@@ -84,8 +84,7 @@ class Selection:
         images = {name: np.asarray(getattr(self, name)) for name in _MAPS}
 
         def write_map(name: str) -> None:
-            padded = shape + (1,) * (3 - len(shape)) + images[name].shape[len(shape) :]
-            save_map(Path(folder, f"{name}.nii.gz"), images[name].reshape(padded), affine)
+            save_map(Path(folder, f"{name}.nii.gz"), with_three_axes(images[name], shape), affine)
 
         list(map_chunks(write_map, _MAPS))
         wins = np.bincount(np.ravel(self.best) + 1, minlength=len(self.fits) + 1)[1:]

@@ -121,9 +121,8 @@ class Estimator:
 
 def map_names(space: ParameterSpace) -> list[str]:
     """The keys of `Estimator.maps`."""
-    quantities = [*space.parameters, "s0", "sigma", *space.derived]
     return [
-        *(name + suffix for name in quantities for suffix in ("", "_stderr", "_marks")),
+        *(name + suffix for name in space.quantity_names for suffix in ("", "_stderr", "_marks")),
         *("evecs", "cone", "baselines", "noise_floor", "rmse", "misfit", "log_likelihood"),
         *("n_samples", "status", "checksum"),
     ]

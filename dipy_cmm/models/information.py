@@ -26,27 +26,6 @@ _DIRECTION_JITTER = np.radians(3)
 _ENOUGH_DIRECTIONS = 30
 
 
-def solution_at(
-    model: "CompartmentModel",
-    values: Mapping[str, NDArray],
-    evecs: NDArray,
-    baselines: ArrayLike,
-    sigma: ArrayLike,
-) -> Solution:
-    """The information in data from these tissues, as a fit that found them would report it.
-
-    Parameters
-    ----------
-    values : mapping of name to array
-        Complete, as from `signals.complete`. They are moved inside the model's bounds.
-    baselines : (..., groups) array_like
-    sigma : array_like
-        In the units of `baselines`.
-    """
-    _, slots, frames = signals.engine_tissue(model.space, values, evecs)
-    return _solution_at(model, model.layout, slots, frames, baselines, sigma)
-
-
 def spread_at(
     model: "CompartmentModel",
     values: Mapping[str, NDArray],
@@ -54,8 +33,18 @@ def spread_at(
     baselines: NDArray,
     sigma: float,
 ) -> tuple[Solution, Spread]:
-    """`solution_at`, and the scatter that fits of those tissues would have."""
-    solution = solution_at(model, values, evecs, baselines, sigma)
+    """The information in data from these tissues, and the scatter that fits of them would have.
+
+    Parameters
+    ----------
+    values : mapping of name to array
+        Complete, as from `signals.complete`. They are moved inside the model's bounds.
+    baselines : (..., groups) ndarray
+    sigma : float
+        In the units of `baselines`.
+    """
+    _, slots, frames = signals.engine_tissue(model.space, values, evecs)
+    solution = _solution_at(model, model.layout, slots, frames, baselines, sigma)
     return solution, local_spread(model.layout, solution)
 
 

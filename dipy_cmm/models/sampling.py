@@ -79,8 +79,7 @@ class Sampler:
     @cached_property
     def names(self) -> list[str]:
         """The quantities that are summarised."""
-        space = self.estimator.space
-        return [*space.parameters, "s0", "sigma", *space.derived]
+        return self.estimator.space.quantity_names
 
     @property
     def chunk_size(self) -> int:

@@ -151,6 +151,11 @@ class ParameterSpace:
             for quantity in self.compartments[role].derived()
         }
 
+    @property
+    def quantity_names(self) -> list[str]:
+        """All that a fit or a posterior reports: parameters, S0, σ and derived quantities."""
+        return [*self.parameters, "s0", "sigma", *self.derived]
+
     def derived_values(self, values: NDArray) -> dict[str, NDArray]:
         """The `derived` quantities, from slot values (..., slots) in the engine's units."""
         named = self.named(values)

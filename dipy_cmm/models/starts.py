@@ -65,9 +65,10 @@ def plan_search(space: ParameterSpace, gtab: PGSETable) -> SearchPlan:
         return SearchPlan(starts, 27 + _FAR_TURNS + _NEAR_TURNS, caution, race=True)
     # Two Gaussian pools can swap their diffusivities along any one axis, and at a high SNR each
     # such optimum is sharp.
-    gaussian = [c for c in space.compartments.values() if isinstance(c, Tensor)]
-    swappable = sum(not isinstance(c, Stick) for c in gaussian) > 1
-    return SearchPlan(starts, 24 if swappable else _DECLARED, caution, race=True)
+    n_pools = sum(
+        isinstance(c, Tensor) and not isinstance(c, Stick) for c in space.compartments.values()
+    )
+    return SearchPlan(starts, 24 if n_pools > 1 else _DECLARED, caution, race=True)
 
 
 def with_random_starts(plan: SearchPlan, space: ParameterSpace, count: int) -> SearchPlan:

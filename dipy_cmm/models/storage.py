@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipy_cmm._support.errors import InputError
-from dipy_cmm._support.images import load_map, save_map
+from dipy_cmm._support.images import load_map, save_map, with_three_axes
 from dipy_cmm._support.parallel import map_chunks
 from dipy_cmm._support.staging import staged_outputs
 from dipy_cmm.acquisition.table import PGSETable
@@ -56,11 +56,10 @@ def write_fit(
     images = {**fit.maps, "aic": fit.aic, "bic": fit.bic, **(extra or {})}
 
     def write(name: str) -> None:
-        values = np.asarray(images[name])
-        shape = fit.shape + (1,) * (3 - len(fit.shape)) + values.shape[len(fit.shape) :]
+        values = with_three_axes(images[name], fit.shape)
         # Double precision lets a loaded fit equal the saved one, bounds included.
         exact = name not in (extra or {})
-        save_map(folder / f"{name}.nii.gz", values.reshape(shape), affine, exact=exact)
+        save_map(folder / f"{name}.nii.gz", values, affine, exact=exact)
 
     for _ in map_chunks(write, list(images)):
         pass
