@@ -299,3 +299,24 @@ def test_a_faint_lead_of_separate_t2_does_not_hide_leaky_walls():
     data = add_rician_noise(np.tile(signal, (120, 1)), SIGMA, seed=0)
     record = check_assumptions(cmm.CylinderPancakeModel(GTAB, sigma=SIGMA).fit(data), data).record
     assert any("sealed_walls" in each for each in (record["failed"], *record["ties"]))
+
+
+def test_a_sealed_organ_does_not_clear_a_lesion_that_favours_leaks():
+    b = np.repeat([0, 0.2, 0.4, 0.6, 0.8, 1], 3)
+    series = (1800, 0.011, 0.068, 0), (1000, 0.04, 0.05, 1), (320, 0.04, 0.05, 2)
+    gtab = cmm.join_tables([
+        cmm.pgse_table(top * b, small_delta=small, big_delta=big, cycles=n, echo_time=0.1)
+        for top, small, big, n in series
+    ])  # fmt: skip
+    lesion = np.zeros((24, 24), dtype=bool)
+    lesion[6:15, 8:17] = True
+    names = ("ic_fraction", "ic_radius", "ec_diffusivity", "exchange_rate")
+    pairs = zip(names, (0.65, 5.5, 1.6e-3, 20), (0.4, 8.5, 2e-3, 0), strict=True)
+    tissue = {name: np.where(lesion, own, other) for name, own, other in pairs}
+    model = cmm.ImpulsedModel(gtab, sigma=SIGMA)
+    clean = model.with_options(exchange=True).predict(tissue | {"ic_diffusivity": 1.5e-3})
+    data = noisy(clean, lesion.shape)
+    fit = model.fit(data)
+    assert "sealed_walls" in check_assumptions(fit, data).failed
+    assert is_dependent(fit)[lesion].mean() > 0.6
+    assert is_dependent(fit)[~lesion].mean() < 0.2

@@ -77,7 +77,10 @@ def _not_ruled_out(
     gaps = np.square(over_baseline(plain.fit, entry.fit.predict() - plain.fit.predict()))
     gaps = gaps.mean(axis=-1).ravel()
     plainness = np.bincount(labels, np.nan_to_num(gaps)) / np.bincount(labels, gaps >= 0).clip(1)
-    return among & ((plainness <= _ALIKE * plainness[:, None]) @ (sums * among) > _RULED_OUT)
+    allowed = (plainness <= _ALIKE * plainness[:, None]) @ (sums * among) > _RULED_OUT
+    # A sealed organ cannot speak for a lesion whose own data favours leaks. It may be in pieces.
+    in_favour = among & (sums > 0)
+    return among & allowed | in_favour & (sums[in_favour].sum() > _IN_FAVOUR)
 
 
 def _moved_parts(plain: Entry, entry: Entry, labels: NDArray, rows: NDArray) -> NDArray[np.bool_]:
