@@ -62,7 +62,9 @@ def sequence_name(gtab: PGSETable, row: int) -> str:
             f"bΔ {anisotropy:.1f}"
         ]
     if gtab.waveforms is not None and gtab.waveforms[row] and gtab.bvals[row] > 0:
-        words.append(f"waveform {gtab.shapes[1][row] + 1}")
+        places = gtab.shapes[1]
+        earlier = np.unique(places[gtab.is_sampled & (places >= 0) & (places < places[row])])
+        words.append(f"waveform {len(earlier) + 1}")
     elif gtab.filled("cycles")[row] and gtab.has_timing and gtab.small_delta[row]:
         words.append(f"{gtab.cycles[row] / gtab.small_delta[row]:.3g} Hz")
     elif gtab.lacks_shape[row] and not words:

@@ -10,7 +10,14 @@ from dipy_cmm import _engine
 from dipy_cmm._engine.layout import Layout, Solution, Spread
 from dipy_cmm._support.errors import InputError
 from dipy_cmm.acquisition.btensors import axial_tensors
-from dipy_cmm.acquisition.groups import cluster, independent_directions, shell_labels, timing_labels
+from dipy_cmm.acquisition.groups import (
+    baseline_labels,
+    cluster,
+    independent_directions,
+    mixing_labels,
+    shell_labels,
+    timing_labels,
+)
 from dipy_cmm.acquisition.table import REFERENCE_B, TIME_TOLERANCE, PGSETable
 from dipy_cmm.models import signals
 from dipy_cmm.models.parameters import Kind
@@ -193,6 +200,8 @@ def _missing(model: SignalModel, gtab: PGSETable, names: list[str]) -> str:
     relaxes = kinds & {Kind.RELAXATION_TIME, Kind.RELAXATION_DIFFERENCE}
     if relaxes and len(np.unique(gtab.echo_time)) < 2:
         needs.append("a second echo time")
+    elif Kind.RELAXATION_TIME in kinds and baseline_labels(gtab).max() == mixing_labels(gtab).max():
+        needs.append("two echo times at one mixing time, since each mixing time has its own S0")
     if model.space.structure.rotations and n_directions < 6:
         needs.append(f"at least 6 independent gradient directions (it has {n_directions})")
     if has_radius and n_timings < 2:

@@ -46,7 +46,8 @@ _LISTS = {
     "frequency": "The same as a frequency in Hz.",
     "mixing_time": "Of a stimulated echo, given like the echo time. Each has its own S0.",
     "waveform": "A text file of the gradient's shape, or the first of two that end in A and B. "
-    "δ is then the first half's length, and Δ the time from its start to the second's.",
+    "δ is then the first half's length, and Δ the time from its start to the second's. "
+    "Among joined images, none stands for one that has no such file.",
     "sidecar": "A BIDS JSON, Bruker method or Agilent procpar file that holds δ, Δ and TE. Those "
     "named like the image fill any gaps; 'ignore' leaves them out.",
 }

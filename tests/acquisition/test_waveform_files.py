@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import nibabel as nib
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
@@ -8,6 +9,7 @@ from scipy.spatial.transform import Rotation
 import dipy_cmm as cmm
 from dipy_cmm.acquisition import describe, write_fsl, write_scheme
 from dipy_cmm.acquisition.btensors import anisotropies
+from dipy_cmm.acquisition.files.reading import read_acquisition
 from dipy_cmm.acquisition.groups import baseline_labels
 from dipy_cmm.acquisition.protocols import spread_directions
 
@@ -193,3 +195,64 @@ def test_a_vendors_file_declares_its_sequence(line, field):
     Path("a.bval").write_text("0 1000")
     Path("a.method").write_text(f"##JCAMPDX=4\n##$PVM_DwGradDur=3\n##$PVM_DwGradSep=20\n##${line}")
     assert getattr(cmm.read_scheme("a.bval"), field).all()
+
+
+def table_with(header, cells):
+    """Two rows of pulses, and then two of a longer gradient."""
+    rows = ["0,10,30,90", "900,10,30,90", "0,40,46,90", "500,40,46,90"]
+    lines = [f"{row},{cell}" for row, cell in zip(rows, np.repeat(cells, 2), strict=True)]
+    Path("t.csv").write_text("\n".join([f"b,delta,Delta,TE,{header}", *lines]))
+    return "t.csv"
+
+
+@pytest.mark.parametrize("blank", ["", "-", "n/a", "NaN"])
+@pytest.mark.parametrize(("header", "value"), [("Ncyc", "2"), ("f_osc", "50")])
+def test_pulses_may_leave_their_cycles_blank(header, value, blank):
+    assert cmm.read_scheme(table_with(header, [blank, value])).cycles.tolist() == [0, 0, 2, 2]
+
+
+def test_a_column_of_sequences_asks_for_the_shape_until_it_is_given():
+    path = table_with("Sequence", ["PGSE", "OGSE"])
+    with pytest.raises(cmm.InputError, match="measurement 4 is no pair of plain pulses"):
+        cmm.BallSphereModel(cmm.read_scheme(path))
+    assert not cmm.read_scheme(path, cycles=[0, 0, 2, 2]).lacks_shape.any()
+    for name, lacks in (("tcos", False), ("OGSE", False), ("sine", True)):
+        path = table_with("shape,cycles", ["pgse,0", f"{name},2"])
+        assert cmm.read_scheme(path).lacks_shape.tolist() == [False, False, False, lacks]
+
+
+def test_a_column_of_sequences_tells_stimulated_echoes_from_spin_echoes():
+    gtab = cmm.read_scheme(table_with("sequence", ["STEAM", "PGSE"]))
+    np.testing.assert_allclose(gtab.mixing_time, [0.02, 0.02, 0, 0])
+
+
+def test_a_ramp_may_be_in_microseconds_beside_milliseconds():
+    gtab = cmm.read_scheme(table_with("ramp", ["800", "800"]))
+    np.testing.assert_allclose([gtab.rise_time[1], gtab.small_delta[1]], [8e-4, 0.01])
+
+
+@pytest.mark.parametrize(("cycles", "doubts"), [(2, 0), (4, 1)])
+def test_cycles_that_contradict_the_frequency_are_doubted(cycles, doubts):
+    path = Path(table_with("cycles,frequency", ["0,0", f"{cycles},52"]))
+    assert len(read_acquisition([path], {}, sidecars=[])[1].doubts) == doubts
+
+
+@pytest.mark.parametrize("none", [None, "None"])
+def test_one_of_the_joined_images_may_have_a_waveform(none):
+    for name in ("shaped", "plain"):
+        data = np.broadcast_to(np.exp(-1e-3 * np.array(B)), (2, 2, 2, 4)) * 900
+        nib.save(nib.Nifti1Image(data, np.eye(4)), f"{name}.nii")
+        write_fsl(cmm.pgse_table(B, **PULSES), name, np.eye(4))
+    np.savetxt("lobe.txt", np.sin(np.pi * TIME))
+    gtab = cmm.read_scan("shaped.nii", "plain.nii", waveform=["lobe.txt", none]).gtab
+    assert gtab.is_sampled.tolist() == [False, True, True, True] + [False] * 4
+    assert not gtab.lacks_shape.any()
+
+
+def test_a_series_of_one_diffusion_time_beyond_its_echo_is_stimulated_too():
+    Path("a.csv").write_text("b,delta,Delta,TE\n0,2,90,20\n900,2,90,20")
+    np.testing.assert_allclose(cmm.read_scheme("a.csv").mixing_time, 0.088)
+
+
+def test_only_sampled_waveforms_are_numbered():
+    assert "waveform 1" in describe(TABLES["mixed"])

@@ -126,3 +126,10 @@ def test_drawn_tissues_fill_their_ranges_evenly():
         quartiles = np.percentile(params[key], [0, 25, 50, 75, 100])
         np.testing.assert_allclose(quartiles, np.linspace(low, high, 5), atol=0.02 * high)
     np.testing.assert_allclose((evecs**2).mean(axis=0), 1 / 3, atol=0.02)
+
+
+def test_t2_needs_two_echo_times_at_one_mixing_time():
+    echo, mixing = np.repeat([[0.08, 0.03], [0, 0.3]], 3, axis=1)
+    gtab = pgse_table([0, 500, 1000] * 2, echo_time=echo, mixing_time=mixing)
+    with pytest.raises(InputError, match="two echo times at one mixing time"):
+        get_model("ball", gtab, baseline="t2").fit(np.ones(6))

@@ -17,7 +17,7 @@ from dipy_cmm.acquisition.files.columns import (
 )
 from dipy_cmm.acquisition.files.conventions import FRAMES
 from dipy_cmm.acquisition.files.headers import column_name, named_columns
-from dipy_cmm.acquisition.files.sequences import gather_tensors
+from dipy_cmm.acquisition.files.sequences import declared_rows, gather_tensors, with_blanks_as_zero
 from dipy_cmm.acquisition.files.waveform_files import is_camino_waveform, read_camino_waveforms
 
 # Camino's formats have no column for these, so `write_scheme` keeps them in comments.
@@ -90,7 +90,10 @@ def read_columns(path: str | Path, remarks: Remarks) -> Columns:
     if layout is None and not named and 1 in table.shape and not _is_one_measurement(table):
         return {"bvals": _b_values(table)}
     if named and named.keys() >= set(layout or ()):
-        columns = _columns(table, named)
+        columns = _columns(with_blanks_as_zero(table, named), named)
+        declared, labels = declared_rows(table, columns)
+        columns = declared | columns
+        ignored = [label for label in ignored if label not in map(repr, labels)]
         ignored += [f"{label[:40]!r} (empty)" for label in table.empty_columns]
         if ignored:
             remarks.note(f"Ignored these columns of {path}: {', '.join(ignored)}.")

@@ -1,11 +1,13 @@
 """Turn what files say of a sequence, beyond b, δ and Δ, into the table's fields."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dipy_cmm._support.errors import InputError
+from dipy_cmm._support.text import TextTable
 from dipy_cmm.acquisition.btensors import axial_tensors, shortest_turns, symmetry_axes
 from dipy_cmm.acquisition.files.columns import Column, Columns, Remarks
 from dipy_cmm.acquisition.table import REFERENCE_B
@@ -15,9 +17,13 @@ from dipy_cmm.geometry.frames import unit
 # A sequence's name or type, by the column that it sets.
 _DECLARED = {
     "unknown_shape": r"ogse|oscillat|trse|twice.?refoc|double.?spin.?echo|bipolar|waveform|fwf"
-    r"|b.?tensor|^\W*sine\W*$",
+    r"|b.?tensor|^\W*(t?cos(ine)?|sine?)\W*$",
     "stimulated": r"stimulated|steam|pgste",
 }
+_SINE = r"(?<![a-z])t?sin(e|usoid\w*)?(?![a-z])"
+_NAME_COLUMN = r"(seq(uence)?|grad(ient)?|waveform|encoding|pulse)?(type|shape|name)?"
+# What is written in a column that only some of a table's sequences have.
+_NOT_APPLICABLE = re.compile(r"[-–—]*|n/?a|nan|none", re.IGNORECASE)
 # A table's columns of a b-matrix's elements, in the matrix's order.
 TENSOR_COLUMNS = ("bxx", "bxy", "bxz", "bxy", "byy", "byz", "bxz", "byz", "bzz")
 # md-dmri's six, whose last three are √2 times xy, xz and yz.
@@ -34,6 +40,45 @@ def declared_sequence(where: str, declared: object) -> Columns:
         for name, pattern in _DECLARED.items()
         if re.search(pattern, str(declared), re.IGNORECASE)
     }
+
+
+def with_blanks_as_zero(table: TextTable, named: dict[str, tuple[int, str | None]]) -> TextTable:
+    """People leave out the cycles of a pulse, and the mixing time of a spin echo."""
+    own = {named[name][0] for name in named.keys() & {"cycles", "frequency", "mixing_time"}}
+    if not own:
+        return table
+    cells = [
+        [
+            "0" if i in own and _NOT_APPLICABLE.fullmatch(cell) else cell
+            for i, cell in enumerate(row)
+        ]
+        for row in table.cells
+    ]
+    return replace(table, cells=cells)
+
+
+def declared_rows(table: TextTable, columns: Columns) -> tuple[Columns, list[str]]:
+    """What a column of sequences' names adds to the other `columns`, and that column's label."""
+    trains = np.zeros(table.shape[0], dtype=bool)
+    for name in columns.keys() & {"cycles", "frequency"}:
+        trains |= columns[name].values > 0
+    found, labels = Columns(), []
+    for index, label in (item for header in table.headers for item in enumerate(header)):
+        letters = re.sub(r"[\W_]", "", label.lower())
+        if not letters or not re.fullmatch(_NAME_COLUMN, letters):
+            continue
+        cells = [row[index] for row in table.cells]
+        rows = {name: _matches(pattern, cells) for name, pattern in _DECLARED.items()}
+        # Cycles describe a cosine, but no other train.
+        rows["unknown_shape"] = rows["unknown_shape"] & ~trains | _matches(_SINE, cells)
+        for name in (name for name in rows if rows[name].any()):
+            found[name] = Column(rows[name] * 1.0, str(table.path), np.array(table.lines))
+            labels.append(label)
+    return found, labels
+
+
+def _matches(pattern: str, cells: list[str]) -> NDArray[np.bool_]:
+    return np.array([bool(re.search(pattern, cell, re.IGNORECASE)) for cell in cells])
 
 
 def gather_tensors(columns: Columns) -> None:
@@ -59,14 +104,15 @@ def lobe_fields(columns: Columns, seconds: dict[str, NDArray], remarks: Remarks)
         column = columns["frequency"]
         if "small_delta" not in seconds:
             raise InputError(f"{column.source} gives a frequency, which needs δ and Δ.")
-        in_kilohertz = column.unit == "kHz" or (column.unit is None and column.peak < 2)
-        cycles = column.values * (1e3 if in_kilohertz else 1) * seconds["small_delta"]
+        cycles = _hertz(column) * seconds["small_delta"]
         # Frequencies are rounded, and ramps lengthen a train.
         halves = np.round(2 * cycles) / 2
         is_near = np.isclose(cycles, halves, rtol=0.1 if "rise_time" in seconds else 0.02)
         seconds["cycles"] = np.where(is_near, halves, cycles)
     elif "cycles" in columns:
         seconds["cycles"] = columns["cycles"].values
+        if "frequency" in columns and "small_delta" in seconds:
+            _compare_frequency(columns, seconds["small_delta"], remarks)
     plateau = seconds.pop("plateau", None)
     if plateau is not None and {"small_delta", "rise_time"} <= seconds.keys():
         small, rise = seconds["small_delta"], seconds["rise_time"]
@@ -77,6 +123,25 @@ def lobe_fields(columns: Columns, seconds: dict[str, NDArray], remarks: Remarks)
                 f"The plateaus in {columns['plateau'].source} show that its δ spans both ramps. "
                 "Took one off, so that δ runs from the start of the rise to the start of the fall."
             )
+
+
+def _hertz(column: Column) -> NDArray:
+    in_kilohertz = column.unit == "kHz" or (column.unit is None and column.peak < 2)
+    return column.values * (1e3 if in_kilohertz else 1)
+
+
+def _compare_frequency(columns: Columns, small_delta: NDArray, remarks: Remarks) -> None:
+    """Some people count the lobes, or the cycles on both sides of the refocusing pulse."""
+    cycles, hertz, length = np.broadcast_arrays(
+        columns["cycles"].values, _hertz(columns["frequency"]), small_delta
+    )
+    differ = (cycles * hertz * length > 0) & (abs(hertz * length - cycles) > 0.3 * cycles)
+    for row in np.flatnonzero(differ)[:1].tolist():
+        remarks.doubt(
+            f"{columns['cycles'].where(row)}: {cycles[row]:g} cycles within δ make "
+            f"{cycles[row] / length[row]:.3g} Hz, but the frequency is given as {hertz[row]:.3g} "
+            "Hz. The cycles were used. If they are wrong, so is the fit: give --frequency alone."
+        )
 
 
 def with_spherical_directions(columns: Columns, bvals: NDArray, vectors: NDArray) -> NDArray:
@@ -107,15 +172,14 @@ def sequence_fields(
     elif "b_delta" in columns and ((columns["b_delta"].values != 1) & (bvals > 0)).any():
         vectors = fields.get("bvecs", np.outer(bvals > 0, [1.0, 0, 0]))
         found["btens"] = axial_tensors(bvals, vectors, columns["b_delta"].values)
-    is_described = columns.keys() & {"cycles", "frequency", "waveform", "waveforms"}
-    if "unknown_shape" in columns and not (is_described and len(columns["unknown_shape"]) == 1):
-        found["unknown_shape"] = columns["unknown_shape"].values
+    if (unknown := _still_unknown(columns, fields)).any():
+        found["unknown_shape"] = unknown
         remarks.note(
             f"{columns['unknown_shape'].source} declares a sequence other than a pair of pulses. "
             "Gaussian models need only its b; those with a radius need --cycles or --waveform."
         )
     if "stimulated" in columns and "mixing_time" not in fields and "big_delta" in fields:
-        found["mixing_time"] = _storage_times(fields, bvals)
+        found["mixing_time"] = _storage_times(fields, bvals) * columns["stimulated"].values
         remarks.note(
             f"{columns['stimulated'].source} declares a stimulated echo, but no mixing time is "
             "given. Took it as Δ − δ, which gives each diffusion time its own S0."
@@ -129,6 +193,18 @@ def sequence_fields(
     return found
 
 
+def _still_unknown(columns: Columns, fields: dict[str, NDArray]) -> NDArray[np.bool_]:
+    """The measurements that are declared as another sequence, and that nothing describes."""
+    declared = columns.get("unknown_shape")
+    if declared is None or "waveform" in columns:
+        return np.zeros(1, dtype=bool)
+    sources = {columns[n].source for n in columns.keys() & {"cycles", "frequency", "waveforms"}}
+    if sources and len(declared) == 1:
+        return np.zeros(1, dtype=bool)
+    is_added = bool(sources - {declared.source})
+    return (declared.values > 0) & ~(is_added & np.greater(fields.get("cycles", 0), 0))
+
+
 def _must_be_stimulated(fields: dict[str, NDArray], bvals: NDArray) -> bool:
     """Whether Δ outlasts the echo, in a scan whose diffusion times each have a reference."""
     if "mixing_time" in fields or not {"echo_time", "big_delta", "small_delta"} <= fields.keys():
@@ -137,7 +213,7 @@ def _must_be_stimulated(fields: dict[str, NDArray], bvals: NDArray) -> bool:
     if not np.any(weighted & (echo > 0) & (fields["big_delta"] > echo)):
         return False
     times = _storage_times(fields, bvals)
-    return len(np.unique(times)) > 1 and bool(np.isin(times[weighted], times[~weighted]).all())
+    return bool(np.isin(times[weighted], times[~weighted]).all())
 
 
 def _storage_times(fields: dict[str, NDArray], bvals: NDArray) -> NDArray:

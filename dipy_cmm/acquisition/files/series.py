@@ -96,7 +96,7 @@ def options_by_part(given: Mapping[str, Sequence[Any]], parts: Sequence[Part]) -
     counts = [count_measurements(files) for _, files in parts] if given and len(parts) > 1 else []
     for name, values in given.items():
         if len(values) == len(parts):
-            columns = [given_column(name, value) for value in values]
+            columns = [None if _is_none(value) else given_column(name, value) for value in values]
         else:
             whole = given_column(name, values[0] if len(values) == 1 else values)
             if counts and len(whole) in (sum(counts), len(parts)):
@@ -108,8 +108,14 @@ def options_by_part(given: Mapping[str, Sequence[Any]], parts: Sequence[Part]) -
             else:
                 columns = [whole] * len(parts)
         for options, column in zip(by_part, columns, strict=True):
-            options[name] = column
+            if column is not None:
+                options[name] = column
     return by_part
+
+
+def _is_none(value: Any) -> bool:
+    """Whether an option passes over one image, and leaves it to that image's own files."""
+    return value is None or (isinstance(value, str) and value.lower() == "none")
 
 
 def grid_and_count(image: ImageFile, rows: int) -> tuple[tuple[int, ...], int]:

@@ -119,8 +119,9 @@ def gather_sources(
         # A scanner's b-matrices are in its own frame, but a file of them is in the table's.
         for name in columns.keys() & {*_SEQUENCE, *["btens"] * ("bvals" not in columns)}:
             sources.columns.setdefault(name, columns[name])
-    if "frequency" in given and "cycles" not in given:
-        sources.columns.pop("cycles", None)
+    if given.keys() & {"cycles", "frequency"}:
+        for name in {"cycles", "frequency"} - given.keys():
+            sources.columns.pop(name, None)
     if image:
         _consult_other_tables(sources, image, remarks)
     if "bvecs" in own and own["bvecs"].unit is None and own["bvecs"].usual_unit != "fsl":

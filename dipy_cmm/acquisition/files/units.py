@@ -70,6 +70,8 @@ def _time_readings(name: str, column: Column, unit: str | None) -> list[str]:
         return [column.usual_unit]
     if unit:
         return [unit]
+    if not possible and name == "rise_time" and shortest <= column.peak * 1e-6 <= longest:
+        return ["us"]  # as consoles show it, beside other times in ms
     if not possible and column.peak != 0:
         raise InputError(
             f"{column.where(int(np.argmax(column.values)))}: {SYMBOLS.get(name, name)} = "

@@ -226,7 +226,10 @@ def _bands(values: NDArray, weighted: NDArray, top: float, count: int, option: s
         bands = distance <= np.maximum(spacing / 4, distance.min(axis=1, keepdims=True))
         if bands.sum(axis=0).max() == 1:
             return bands
-    raise InputError(f"These limits leave no room for {option} = {count}. Widen them, or lower it.")
+    raise InputError(
+        f"These limits leave no room for {option} = {count}. Widen them, or lower it. Any "
+        "repetition_time must be long enough for the echo and mixing times too."
+    )
 
 
 def _information(model: CompartmentModel, conditions: Conditions, slopes: NDArray) -> NDArray:

@@ -133,7 +133,8 @@ class Assessment:
                 f"{end:.3g} µm" + " (its bound)" * (end in curve.radii[[0, -1]])
                 for end in curve.resolved
             )
-            sentences.append(f"{name} is resolved to {RESOLVED:.0%} from {low} to {high}.")
+            sizes = f"only near {low}" if low == high else f"from {low} to {high}"
+            sentences.append(f"{name} is resolved to {RESOLVED:.0%} {sizes}.")
         return list(filter(None, sentences))
 
     def setting(self) -> str:
