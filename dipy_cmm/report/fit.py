@@ -75,7 +75,7 @@ def write_fit_report(
         Among `fits`, in their order.
     posteriors : mapping of model name to Posterior, optional
     further : mapping of name to CompartmentFit, optional
-        Other fits of `data` for the viewer to switch to, as in ``{"pooled": fit}``.
+        Other fits of `data` to map and tabulate too, as in ``{"pooled": fit}``.
     anatomy : mapping of name to (values, affine), optional
         Images on any grid to show under the maps, beside the b=0 image.
     """
@@ -126,6 +126,7 @@ def write_fit_report(
             if name in posteriors and varying_parameters(fit.model):
                 blocks = _posterior(fit, data, posteriors[name], chosen)
                 sections.append(Section(f"Posterior: {name}", blocks))
+    sections += [Section(f"Values: {n}", _values(f)) for n, f in further.items() if f.fitted.any()]
     methods = methods_text(
         [fit.model for fit in detailed],
         also=[fit.model.name for fit in fits if fit not in detailed],

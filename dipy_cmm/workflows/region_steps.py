@@ -173,10 +173,13 @@ def digest(table: RegionTable) -> RegionTable:
 
 def doubts(table: RegionTable) -> Iterator[str]:
     """Say which of the main quantities are marked in most of a region."""
+    rivals = "The fit's report names the rival models, and gives their values."
+    if all(row["fit"] != "extended" for row in table.records()):
+        rivals += " If it has an extended/, compare what --fit extended gives."
     advice = {
         "undetermined": "Such a summary leans on the bounds. The region's joint data may "
         "determine it: see --joint.",
-        "model_dependent": "Compare the values that --fit extended gives.",
+        "model_dependent": rivals,
     }
     records = [row for row in table.records() if row["kind"] in _HEADLINE_KINDS]
     for mark, remedy in advice.items():

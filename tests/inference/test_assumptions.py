@@ -320,3 +320,14 @@ def test_a_sealed_organ_does_not_clear_a_lesion_that_favours_leaks():
     assert "sealed_walls" in check_assumptions(fit, data).failed
     assert is_dependent(fit)[lesion].mean() > 0.6
     assert is_dependent(fit)[~lesion].mean() < 0.2
+
+
+def test_a_pooled_fit_is_marked_by_its_own_errors():
+    model = MODEL.with_options(sigma=0.1)
+    data = noisy(with_t2(19), (20, 20), 0.1)
+    plain, pooled = model.fit(data), model.fit(data, prior="learned")
+    check_assumptions(plain, data).mark(pooled)
+    assert np.median(pooled.ic_diffusivity) < 0.95 * HEART["ic_diffusivity"]
+    assert is_dependent(plain, "ic_diffusivity").mean() < 0.7
+    assert is_dependent(pooled, "ic_diffusivity").mean() > 0.9
+    assert not is_dependent(pooled, "sigma").any()

@@ -229,6 +229,7 @@ def test_methods_cite_the_model_and_name_what_was_done(page, tumour):
     further = {"extended": plain.with_options(restriction="exact").fit(data)}
     shown = page([plain.fit(data)], data, further=further).text
     assert re.search("Gaussian phase.*“extended”.*as follows. Restricted.*Torrey", shown, re.S)
+    assert re.search("Values: extended.*cell radius", shown, re.S)
 
 
 @pytest.mark.parametrize(("robust", "name"), [(True, "left out"), (False, "outlying")])

@@ -51,6 +51,8 @@ class AssumptionCheck:
         The evidence as plain values: see the manual's page on assumptions.
     disputed : VoxelMaps or None
         Like `dependent`, for the values of `extended` that an equally good rival would move.
+    shifts : dict of str to float
+        How far the best rival moves each quantity, in the median voxel where anything moves.
     """
 
     failed: tuple[Assumption, ...] = ()
@@ -59,6 +61,7 @@ class AssumptionCheck:
     dependent: VoxelMaps | None = None
     record: dict[str, Any] = field(default_factory=dict)
     disputed: VoxelMaps | None = None
+    shifts: dict[str, float] = field(default_factory=dict)
 
     def mark(self, fit: CompartmentFit) -> None:
         """Set `Mark.MODEL_DEPENDENT` and `Status.MODEL_DEPENDENT`, and keep `record` in a fit.
@@ -69,7 +72,7 @@ class AssumptionCheck:
             Of the same model and scan, such as one with a prior. It is changed in place, and loses
             the marks of any earlier check.
         """
-        _mark(fit, self.dependent)
+        _mark(fit, self.dependent, self.shifts if fit.settings.get("prior") else {})
         fit.settings[SETTING] = self.record
 
     def mark_extended(self, fit: CompartmentFit) -> None:
@@ -80,10 +83,10 @@ class AssumptionCheck:
         fit : CompartmentFit
             Of `extended`, to the same scan. It is changed in place.
         """
-        _mark(fit, self.disputed)
+        _mark(fit, self.disputed, {})
 
 
-def _mark(fit: CompartmentFit, dependent: VoxelMaps | None) -> None:
+def _mark(fit: CompartmentFit, dependent: VoxelMaps | None, shifts: dict[str, float]) -> None:
     if dependent is not None and fit.shape != dependent.region.shape:
         raise InputError(
             f"The fit has shape {fit.shape}, but the scan's is {dependent.region.shape}."
@@ -91,10 +94,19 @@ def _mark(fit: CompartmentFit, dependent: VoxelMaps | None) -> None:
     rows, fitted, changes = fit.maps.rows, fit.flattened().fitted, {}
     anywhere = np.zeros(len(fitted), dtype=bool)
     had_marks = (rows["status"] & Status.MODEL_DEPENDENT).any()
+    affected = np.zeros(len(fitted), dtype=bool)
+    if shifts and dependent is not None:
+        for name in dependent.rows:
+            affected |= fit.maps.region.take(dependent[name]) & fitted
     for name in fit.quantities:
         where = np.zeros(len(fitted), dtype=bool)
         if dependent is not None and name in dependent:
             where = fit.maps.region.take(dependent[name]) & fitted
+        if name in shifts:
+            # A prior narrows the errors, so a shift that the plain fit's hide can matter.
+            value, error = rows[name], rows[f"{name}_stderr"]
+            least = evidence.least_move(fit.quantities[name], value, error)
+            where = where | affected & (error > 0) & (abs(shifts[name]) > least)
         if had_marks or where.any():
             marks = f"{name}_marks"
             changes[marks] = _flagged(rows[marks], where, Mark.MODEL_DEPENDENT)
@@ -209,6 +221,7 @@ def _judge(
         dependent=VoxelMaps(regions.voxels, moves),
         record=record,
         disputed=VoxelMaps(regions.voxels, disputed),
+        shifts=evidence.median_shifts(plain, outcome.best.fit, affected[regions.drawn]),
     )
 
 

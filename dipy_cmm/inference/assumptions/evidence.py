@@ -15,7 +15,7 @@ from dipy_cmm.inference.attention.bounds import varying_parameters
 from dipy_cmm.inference.attention.sample import Sample, voxels_at
 from dipy_cmm.inference.outliers import expected_magnitude
 from dipy_cmm.models.fit import CompartmentFit
-from dipy_cmm.models.parameters import Kind
+from dipy_cmm.models.parameters import Derived, Kind, Parameter
 
 _FALSE_ALARMS = 1e-5  # for one rival in one region
 _PILOT_ALARMS = 0.01
@@ -181,11 +181,7 @@ def moved_values(
         if name not in rival.quantities or quantity.kind is Kind.NOISE:
             continue
         value, error = reference.maps[name].ravel(), reference.stderr[name].ravel()
-        # Near 0, a fraction's own size is no measure of what matters.
-        size = np.maximum(value, 0.5) if quantity.kind is Kind.FRACTION else abs(value)
-        known = np.isfinite(error)
-        least = np.maximum(errors * error, _LEAST_MOVE * size)
-        least = np.where(known, least, _UNDETERMINED_MOVE * size)
+        known, least = np.isfinite(error), least_move(quantity, value, error, errors)
         shift = (rival.maps[name].ravel() - value) * (error != 0)
         n_known, found[name] = np.bincount(labels, known).clip(counts / 4), counts < 0
         for moves in (shift > least, shift < -least) if one_way else (abs(shift) > least,):
@@ -193,6 +189,28 @@ def moved_values(
             # The values that would otherwise pass for sound have a vote of their own.
             found[name] |= often(moves & known, n_known)
     return found
+
+
+def least_move(
+    quantity: Parameter | Derived, value: NDArray, error: NDArray, errors: float = MOVE_IN_ERRORS
+) -> NDArray:
+    """The smallest change of each value that matters."""
+    # Near 0, a fraction's own size is no measure of what matters.
+    size = np.maximum(value, 0.5) if quantity.kind is Kind.FRACTION else abs(value)
+    least = np.maximum(errors * error, _LEAST_MOVE * size)
+    return np.where(np.isfinite(error), least, _UNDETERMINED_MOVE * size)
+
+
+def median_shifts(
+    reference: CompartmentFit, rival: CompartmentFit, rows: NDArray[np.bool_]
+) -> dict[str, float]:
+    """For each quantity of both fits, its change in the median one of some voxels."""
+    rows = rows & reference.fitted.ravel() & rival.fitted.ravel()
+    return {
+        name: float(np.median((rival.maps[name] - reference.maps[name]).ravel()[rows]))
+        for name, quantity in reference.quantities.items()
+        if name in rival.quantities and quantity.kind is not Kind.NOISE and rows.any()
+    }
 
 
 def decisive_names(fit: CompartmentFit) -> list[str]:
