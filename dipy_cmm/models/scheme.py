@@ -22,7 +22,7 @@ def require_timing(space: ParameterSpace, gtab: PGSETable) -> None:
             f"{restricted[0]} depends on the shape of the gradient waveform. That of measurement "
             f"{np.argmax(gtab.lacks_shape) + 1} is no pair of plain pulses, and is not given. "
             "Give cycles and rise_time (--cycles, --rise_time) or the waveform itself "
-            "(waveform_table, --waveform). Gaussian models, such as ball-zeppelin, need neither."
+            "(waveform_table, --waveform). Gaussian models, such as zeppelin-ball, need neither."
         )
     if restricted and not gtab.has_timing:
         raise InputError(

@@ -22,11 +22,11 @@ def load_truth(folder: str | Path, shape: tuple[int, ...]) -> dict[str, NDArray]
 def error_table(
     fit: CompartmentFit, truth: Mapping[str, NDArray]
 ) -> tuple[list[str], list[list[str]]]:
-    """A header and rows of text: each shared parameter's error, and how often the bars hold it."""
+    """A header and rows of text: each fitted parameter's error, and how often the bars hold it."""
     rows = []
     for name, parameter in fit.model.space.parameters.items():
         known = fit.fitted & np.isfinite(truth.get(name, np.nan))
-        if known.any():
+        if known.any() and fit.stderr[name][known].any():  # a fixed value has no interval
             true, (low, high) = truth[name][known], fit[known].interval(name)
             error = fit.maps[name][known] - true
             figures = [np.median(true), np.median(error), np.median(abs(error))]

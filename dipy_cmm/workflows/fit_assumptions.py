@@ -1,5 +1,8 @@
 """The step of dipy_fit_cmm that tests the model's assumptions, and writes extended/."""
 
+from typing import Any
+
+from dipy_cmm.models.model import CompartmentModel
 from dipy_cmm.models.robust import with_left_out
 from dipy_cmm.models.saving import amend_manifest
 from dipy_cmm.workflows.fit_pooled import POOLED
@@ -20,7 +23,7 @@ def judge_assumptions(subject: Subject) -> None:
         check = check_assumptions(fit, subject.data, where, n_jobs=parallel["n_jobs"])
         own = subfolder(subject.plan, fit.model)
         if check.extended is not None:
-            prior = fit.settings.get("prior")
+            prior = _prior_for(check.extended, fit.settings.get("prior"))
             extended = check.extended.fit(subject.data, mask=mask, prior=prior, **parallel)
             if subject.robust is not None:
                 extended = with_left_out(extended, subject.robust)
@@ -38,3 +41,12 @@ def judge_assumptions(subject: Subject) -> None:
             if (pooled := subject.further_fits.get((own / POOLED).as_posix())) is not None:
                 check.mark(pooled)
                 subject.save_further_fit(fit, POOLED, pooled)
+
+
+def _prior_for(rival: CompartmentModel, prior: Any) -> Any:
+    """Of a stated prior, the part that the rival's own parameters and bounds can take."""
+    if prior is None or isinstance(prior, str):
+        return prior
+    bounds = {name: parameter.bounds for name, parameter in rival.space.parameters.items()}
+    kept = {n: p for n, p in prior.items() if n in bounds and bounds[n][0] <= p[0] <= bounds[n][1]}
+    return kept or None

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipy_cmm._support.errors import InputError, choose
+from dipy_cmm.models.extensions import choose_parameter
 from dipy_cmm.models.fit import CompartmentFit
 from dipy_cmm.models.model import CompartmentModel
 from dipy_cmm.models.parameters import Kind
@@ -36,7 +37,7 @@ def read_prior(words: Words, models: Sequence[CompartmentModel], sampled: bool) 
     else:
         stated = parse_ranges(text, example="8,2")
         for name in stated:
-            choose("parameter", name, dict.fromkeys(n for m in models for n in m.space.parameters))
+            choose_parameter(name, dict.fromkeys(n for m in models for n in m.space.parameters))
         wanted = [{n: p for n, p in stated.items() if n in m.space.parameters} for m in models]
     return {
         model.name: checked_prior(prior, model.space) if prior else None

@@ -256,3 +256,18 @@ def test_a_series_of_one_diffusion_time_beyond_its_echo_is_stimulated_too():
 
 def test_only_sampled_waveforms_are_numbered():
     assert "waveform 1" in describe(TABLES["mixed"])
+
+
+def test_each_shape_of_b_tensor_takes_its_own_file():
+    Path("t.csv").write_text("x,y,z,b,b_delta\n0,0,0,0,1\n1,0,0,800,1\n0,1,0,800,-0.5")
+    turn = 2 * np.pi * np.linspace(0, 1, 41)
+    for name in ("line_A.txt", "line_B.txt"):
+        np.savetxt(name, np.sin(turn / 2))
+    np.savetxt("plane.txt", np.column_stack([0 * turn, np.sin(turn), np.cos(turn) * 3**0.5]))
+    timing = {"small_delta": 0.03, "big_delta": 0.04}
+    gtab = cmm.read_scheme("t.csv", waveform=["line_A.txt", "line_B.txt", "plane.txt"], **timing)
+    assert [waveform.turns for waveform in gtab.waveforms[1:]] == [False, True]
+    assert not gtab.lacks_shape.any()
+    np.savetxt("other.txt", np.ones(9))
+    with pytest.raises(cmm.InputError, match="both suit measurement 2"):
+        cmm.read_scheme("t.csv", waveform=["line_A.txt", "other.txt"], **timing)

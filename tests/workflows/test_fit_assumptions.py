@@ -44,3 +44,17 @@ def test_assumptions_that_hold_are_on_record(shell, tmp_path):
     record = cmm.load_fit("maps").settings["assumptions"]
     assert "sealed_walls" in record["tested"]
     assert not record["failed"]
+
+
+@pytest.mark.parametrize(
+    "option", ["--prior t2=0.04,0.01", "--bounds t2=0.02,0.1", "--fixed t2=0.04"]
+)
+def test_what_is_known_of_one_t2_leaves_separate_ones_to_be_found(shell, tmp_path, option):
+    model = cmm.CylinderPancakeModel(cmm.heart_protocol(), relaxation="separate", baseline="t2")
+    tissue = {"ic_fraction": np.full((5, 4, 1), 0.6), "ic_radius": 7, "ic_t2": 0.028, "ec_t2": 0.06}
+    tissue |= {"ic_diffusivity": 1.2e-3, "ec_diffusivity": 2.3e-3, "ec_diffusivity3": 1e-3}
+    data = add_rician_noise(model.predict(tissue, S0=1000), 6, seed=0)
+    save_map(tmp_path / "dwi.nii.gz", data, np.eye(4))
+    write_scheme(model.gtab, tmp_path / "dwi.scheme")
+    shell(FitFlow, f"dwi.nii.gz --baseline t2 {option} --sigma 6 --no_report --out_dir maps")
+    assert np.median(cmm.load_fit("maps/extended").ic_t2) == pytest.approx(0.028, rel=0.1)

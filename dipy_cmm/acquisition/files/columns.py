@@ -41,6 +41,8 @@ class Column:
         The unit that the format prescribes, and that hand-made files don't always keep to.
         For vectors, the format's frame, and for averages "magnitudes" if those may be what was
         averaged.
+    files : tuple of Path
+        For waveforms, which are read later, the files that hold them.
     """
 
     values: NDArray
@@ -48,6 +50,7 @@ class Column:
     lines: NDArray | None = None
     unit: str | None = None
     usual_unit: str | None = None
+    files: tuple[Path, ...] = ()
 
     def __len__(self) -> int:
         return len(self.values)
@@ -73,7 +76,7 @@ class Column:
 
 
 # Keyed by PGSETable's argument names. "strength" (G) or "weighting" (b or G) may replace "bvals".
-# sequences.py turns further ones into its arguments, and "waveform" holds only a file's name.
+# sequences.py turns further ones into its arguments, and "waveform" holds only files' names.
 Columns = dict[str, Column]
 
 

@@ -45,7 +45,7 @@ def read_quantity(name: str, path: str | Path) -> Column:
     """Read a file that holds one quantity. A waveform's waits for the timing that it needs."""
     if name == "waveform":
         check_text_file(path)
-        return Column(np.zeros(1), str(path))
+        return Column(np.zeros(1), str(path), files=(Path(path),))
     if name != "btens":
         return read_values(path)
     table = read_table(path)

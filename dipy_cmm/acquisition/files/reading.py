@@ -36,7 +36,7 @@ from dipy_cmm.acquisition.files.sequences import (
 )
 from dipy_cmm.acquisition.files.sources import Sources, gather_sources, given_column
 from dipy_cmm.acquisition.files.units import b_values, times_in_seconds
-from dipy_cmm.acquisition.files.waveform_files import with_waveform
+from dipy_cmm.acquisition.files.waveform_files import with_waveforms
 from dipy_cmm.acquisition.table import TIME_TOLERANCE, MeasurementError, PGSETable
 
 
@@ -77,7 +77,7 @@ def read_scheme(
     cycles: ArrayLike | Path | None = None,
     frequency: ArrayLike | Path | None = None,
     mixing_time: ArrayLike | Path | None = None,
-    waveform: str | Path | None = None,
+    waveform: str | Path | Sequence[str | Path] | None = None,
     sidecar: str | Path | None = None,
     b_unit: str | None = None,
     time_unit: str | None = None,
@@ -102,9 +102,10 @@ def read_scheme(
         These replace what the files say. Numbers are in s; a file may be in s or ms.
     rise_time, cycles, frequency, mixing_time : float, (N,) array_like or path, optional
         Likewise, as in `pgse_table`. A frequency in Hz stands for cycles over δ.
-    waveform : path, optional
+    waveform : path or sequence of path, optional
         A text file of the gradient's shape, or the first of two that end in A and B. δ is then
         the length of the first half, and Δ the time from its start to that of the second.
+        A table with several shapes of b-tensor takes a file for each.
     sidecar : path, optional
         A BIDS sidecar, Bruker ``method`` or Agilent ``procpar`` that gives δ, Δ and TE.
         "ignore" leaves out the sidecars beside `path`.
@@ -235,7 +236,7 @@ def build_table(
     except InputError as error:
         raise InputError(f"{weighting(columns).source}: {error}") from None
     if "waveform" in columns:
-        gtab = with_waveform(gtab, Path(columns["waveform"].source), rows, remarks)
+        gtab = with_waveforms(gtab, columns["waveform"].files, rows, remarks)
     if frame and affine is not None:
         gtab = gtab.transformed(to_array_axes(frame, affine))
     zeroed = bvals[rows][(gtab.bvals == 0) & (bvals[rows] >= 1)]

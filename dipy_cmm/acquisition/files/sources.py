@@ -58,8 +58,12 @@ class Sources:
 
 def given_column(name: str, value: Any) -> Column:
     """An option's value: numbers in s from Python, or typed numbers or a file in any unit."""
+    if name == "waveform":
+        paths = [Path(path) for path in ([value] if isinstance(value, str | Path) else value)]
+        first, *_ = (read_quantity(name, path) for path in paths)
+        return replace(first, files=tuple(paths))
     if isinstance(value, str | Path):
-        if name == "waveform" or Path(value).exists():
+        if Path(value).exists():
             return read_quantity(name, value)
         value = [value]
     typed = any(isinstance(item, str | Path) for item in np.ravel(value)[:1])

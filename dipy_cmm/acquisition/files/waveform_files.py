@@ -1,6 +1,7 @@
 """Files of gradient waveforms: Camino's, and the normalised shapes that scanners play."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -87,14 +88,17 @@ def read_camino_waveforms(path: str | Path) -> Columns:
     }
 
 
-def with_waveform(gtab: PGSETable, path: Path, rows: NDArray, remarks: Remarks) -> PGSETable:
-    """Give a table the waveforms in a file. `rows` are its places among the file's measurements.
+def with_waveforms(
+    gtab: PGSETable, paths: Sequence[Path], rows: NDArray, remarks: Remarks
+) -> PGSETable:
+    """Give a table the waveforms in some files. `rows` are its places among their measurements.
 
     A file of one normalised shape serves each measurement that has the same b-tensor shape, or
     all of them if none is stated.
     """
-    remarks.files.append(path)
-    if is_camino_waveform(path):
+    remarks.files += paths
+    path = paths[0]
+    if len(paths) == 1 and is_camino_waveform(path):
         sampled = _camino_table(path)[0]
         if len(sampled) <= rows.max() or not np.allclose(
             sampled.bvals[rows], gtab.bvals, rtol=0.1, atol=50
@@ -107,15 +111,39 @@ def with_waveform(gtab: PGSETable, path: Path, rows: NDArray, remarks: Remarks) 
             f"{path} holds a shape but no times. Give the length of the waveform's first half as "
             "--small_delta, and the time from its start to the second half's as --big_delta."
         )
-    halves = _halves(path, remarks)
     fields = {name: np.array(gtab.filled(name)) for name in _FIELDS}
-    timings = np.column_stack([gtab.small_delta, gtab.big_delta])
     weighted = ~gtab.reference_mask & (gtab.bvals > 0)
+    served = np.zeros(len(gtab), dtype=bool)
+    # A user may name both halves of a waveform.
+    for files in dict.fromkeys(map(_pair, paths)):
+        remarks.files += files
+        own = _lay_shape(files, gtab, weighted, fields)
+        if weighted.any() and not own.any():
+            raise InputError(f"No measurement has the b-tensor shape that {files[0]} gives.")
+        if (own & served).any():
+            raise InputError(
+                f"{files[0]} and another waveform both suit measurement "
+                f"{rows[np.argmax(own & served)] + 1}. Give one for each image, or one for each "
+                "shape of b-tensor that the table states."
+            )
+        served |= own
+        remarks.note(f"Took the waveform of {own.sum()} measurements from {files[0]}.")
+    fields["unknown_shape"] = weighted & ~fields["waveforms"].astype(bool)
+    is_turning = any(waveform.turns for waveform in fields["waveforms"] if waveform)
+    return gtab.replace(**fields | ({} if is_turning else {"btens": gtab.btens}))
+
+
+def _lay_shape(
+    files: tuple[Path, ...], gtab: PGSETable, weighted: NDArray, fields: dict[str, NDArray]
+) -> NDArray[np.bool_]:
+    """Put a normalised shape into `fields` for the measurements that it suits, and return those."""
+    halves, served = _halves(files), np.zeros(len(gtab), dtype=bool)
+    timings = np.column_stack([gtab.small_delta, gtab.big_delta])
     for timing in np.unique(timings[weighted], axis=0):
         try:
             shape = knot_table([_knots(halves, *timing)])
         except MeasurementError as error:
-            raise InputError(f"{path}: {error.fault}.") from None
+            raise InputError(f"{files[0]}: {error.fault}.") from None
         chosen = weighted & (timings == timing).all(axis=1)
         if not gtab.is_linear.all():
             chosen &= abs(anisotropies(gtab.btens) - anisotropies(shape.filled("btens"))) < 0.15
@@ -125,23 +153,22 @@ def with_waveform(gtab: PGSETable, path: Path, rows: NDArray, remarks: Remarks) 
         if shape.btens is not None:
             scales = gtab.bvals[chosen, None, None] / shape.bvals
             fields["btens"][chosen] = scales * turns @ shape.btens @ turns.mT
-    count = fields["waveforms"].astype(bool).sum()
-    if weighted.any() and not count:
-        raise InputError(f"No measurement has the b-tensor shape that {path} gives.")
-    remarks.note(f"Took the waveform of {count} measurements from {path}.")
-    fields["unknown_shape"] = weighted & ~fields["waveforms"].astype(bool)
-    is_turning = any(waveform.turns for waveform in fields["waveforms"] if waveform)
-    return gtab.replace(**fields | ({} if is_turning else {"btens": gtab.btens}))
+        served |= chosen
+    return served
 
 
-def _halves(path: Path, remarks: Remarks) -> list[NDArray]:
-    """The points of one file or, where its name ends in A or B, of it and its partner."""
-    paths = [path]
+def _pair(path: Path) -> tuple[Path, ...]:
+    """One file or, where its name ends in A or B, it and its partner."""
     if letter := _HALF.search(path.stem):
         letters = "AB" if letter[0].isupper() else "ab"
-        pair = [path.with_stem(path.stem[:-1] + other) for other in letters]
-        paths = pair if all(file.is_file() for file in pair) else paths
-    remarks.files += paths
+        pair = tuple(path.with_stem(path.stem[:-1] + other) for other in letters)
+        if all(file.is_file() for file in pair):
+            return pair
+    return (path,)
+
+
+def _halves(paths: tuple[Path, ...]) -> list[NDArray]:
+    """The points of each file, on one scale."""
     halves = []
     for file in paths:
         points = _points(file)
@@ -151,7 +178,7 @@ def _halves(path: Path, remarks: Remarks) -> list[NDArray]:
             )
         halves.append(np.pad(points, ((0, 0), (0, 3 - len(points[0])))))
     if not any(half.any() for half in halves):
-        raise InputError(f"The waveform in {path} is zero throughout.")
+        raise InputError(f"The waveform in {paths[0]} is zero throughout.")
     return [0.1 * half / max(abs(other).max() for other in halves) for half in halves]
 
 

@@ -14,7 +14,7 @@ from dipy_cmm.inference.attention.bounds import bound_contacts
 from dipy_cmm.models import compartments as kinds
 from dipy_cmm.models.fit import CompartmentFit
 from dipy_cmm.models.model import CompartmentModel
-from dipy_cmm.models.parameters import Kind
+from dipy_cmm.models.parameters import T2, Kind
 
 Bounds = dict[str, tuple[float, float]]
 
@@ -120,7 +120,12 @@ def _leaky(bounds: Bounds) -> Rival:
 def _with_separate_t2(model: CompartmentModel) -> CompartmentModel:
     if len(model.compartments) < 2:
         raise InputError("One compartment has one T2.")
-    return model.with_options(relaxation="separate")
+    # What the user knows of the voxel's one T2 does not hold for each compartment's.
+    options = model.options
+    bounds, fixed = (
+        {n: v for n, v in d.items() if n != T2.name} for d in (options.bounds, options.fixed)
+    )
+    return model.with_options(relaxation="separate", bounds=bounds, fixed=fixed)
 
 
 def _with_spread(model: CompartmentModel) -> CompartmentModel:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from dipy_cmm._engine.layout import Batch, Prior
-from dipy_cmm._support.errors import InputError, choose
+from dipy_cmm._support.errors import InputError
+from dipy_cmm.models.extensions import choose_parameter
 from dipy_cmm.models.space import ParameterSpace
 
 Stated = dict[str, tuple[float, float]]
@@ -18,7 +19,7 @@ def checked_statement(prior: Mapping[str, Any], space: ParameterSpace) -> Stated
         raise InputError('The prior names no parameter. Write it as in {"ic_radius": (8, 2)}.')
     stated = {}
     for given, pair in prior.items():
-        name = choose("parameter", given, space.parameters)
+        name = choose_parameter(given, space.parameters)
         parameter = space.parameters[name]
         try:
             mean, deviation = map(float, () if isinstance(pair, str) else pair)
