@@ -14,7 +14,7 @@ from dipy_cmm.models.parameters import T2, Derived, Kind, Parameter
 EXCHANGE_RATE = Parameter(
     "exchange_rate",
     "1/s",
-    "exchange rate (permeability × surface / volume)",
+    "exchange rate across the wall",
     (0.0, 200.0),
     warp=25.0,
     start=0.25,

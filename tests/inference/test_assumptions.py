@@ -321,6 +321,10 @@ def test_a_sealed_organ_does_not_clear_a_lesion_that_favours_leaks():
     assert is_dependent(fit)[lesion].mean() > 0.6
     assert is_dependent(fit)[~lesion].mean() < 0.2
 
+    # Among many lone voxels, some favour leaks by chance.
+    sealed = data[~lesion][:120]
+    assert not check_assumptions(model.fit(sealed), sealed).failed
+
 
 def test_a_pooled_fit_is_marked_by_its_own_errors():
     model = MODEL.with_options(sigma=0.1)

@@ -104,8 +104,8 @@ def with_waveforms(
             sampled.bvals[rows], gtab.bvals, rtol=0.1, atol=50
         ):
             raise InputError(f"The waveforms in {path} do not give the table's b-values.")
-        own = sampled[rows]
-        return gtab.replace(**{name: getattr(own, name) for name in _FIELDS})
+        sampled = sampled[rows]
+        return gtab.replace(**{name: getattr(sampled, name) for name in _FIELDS})
     if not gtab.has_timing:
         raise InputError(
             f"{path} holds a shape but no times. Give the length of the waveform's first half as "

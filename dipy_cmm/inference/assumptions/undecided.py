@@ -80,7 +80,8 @@ def _not_ruled_out(
     allowed = (plainness <= _ALIKE * plainness[:, None]) @ (sums * among) > _RULED_OUT
     # A sealed organ cannot speak for a lesion whose own data favours leaks. It may be in pieces.
     in_favour = among & (sums > 0)
-    return among & allowed | in_favour & (sums[in_favour].sum() > _IN_FAVOUR)
+    by_chance = _IN_FAVOUR * max(len(sums) / 8, 1)  # a short list has a region for each voxel
+    return among & allowed | in_favour & (sums[in_favour].sum() > by_chance)
 
 
 def _moved_parts(plain: Entry, entry: Entry, labels: NDArray, rows: NDArray) -> NDArray[np.bool_]:
