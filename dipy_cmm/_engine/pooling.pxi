@@ -7,6 +7,9 @@
 cdef real HOPELESS = 8  # in log evidence, behind the voxel's best Gaussian
 cdef real UNLIKELY = 4  # likewise, and too far behind to be worth averaging
 cdef real LONGEST_SHIFT = 8  # that averaging may give a posterior, in its standard deviations
+# Added to the information's diagonal, in proportion. Without noise, rounding could otherwise make
+# the matrix indefinite along a direction that the data leaves open.
+cdef real ROUNDING = 1e-5
 
 
 cdef class Conditioner(Workspace):
@@ -36,6 +39,8 @@ cdef class Conditioner(Workspace):
             site.gradient[i] = power * local.gradient[i]
         for i in range(size * size):
             site.information[i] = power * local.matrix[i]
+        for i in range(size):
+            site.information[i * size + i] *= <real>(1 + ROUNDING)
         for k in range(size - 1, n_free - 1, -1):
             # No rotation is looser than its range.
             site.information[k * size + k] = at_least(site.information[k * size + k], 0) + 4

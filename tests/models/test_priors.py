@@ -220,6 +220,16 @@ def test_a_heart_without_noise_can_be_pooled(seed):
     assert np.median(abs(fit.ic_fraction - truth["ic_fraction"])) < 0.01
 
 
+@pytest.mark.parametrize("prior", ["learned", "spatial"])
+def test_clean_data_that_leaves_the_axis_open_can_be_pooled(prior):
+    model = cmm.get_model("cylinderGDR-ball", CLINICAL, noise="gaussian")
+    for seed in range(12):
+        truth, evecs = draw_tissue(model, 100, seed=seed)
+        data = add_rician_noise(model.predict(truth, evecs=evecs), 1e-5, seed=seed)
+        fit = model.fit(data.reshape(10, 10, -1), prior=prior)
+        assert np.isfinite(fit.ic_radius).all()
+
+
 def test_a_stated_prior_gives_the_posterior_of_quadrature():
     fixed = {"ic_fraction": 0.4, "stick_fraction": 0.1, "s0": 1}
     gtab = cmm.pgse_table(
