@@ -62,8 +62,11 @@ cdef class Workspace:
 
     cdef const int* integers(self, values, Py_ssize_t count, int highest) except NULL:
         cdef const int[::1] block = values
-        require(block.shape[0] == count and 0 <= values.min() <= values.max() <= highest,
-                "an index is out of range")
+        cdef bint fits = block.shape[0] == count > 0
+        cdef Py_ssize_t i
+        for i in range(block.shape[0]):
+            fits &= 0 <= block[i] <= highest
+        require(fits, "an index is out of range")
         return &block[0]
 
     cdef read_slots(self, structure, bint by_slot):

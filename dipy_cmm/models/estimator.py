@@ -94,9 +94,16 @@ class Estimator:
         if self.layout.likelihood == Likelihood.RICIAN and self.layout.sigma_free:
             # Least squares needs no σ, and a rough optimum gives the first one.
             least_squares = self.layout._replace(likelihood=Likelihood.GAUSSIAN)
-            plan = self.plan._replace(starts=rows_of(self.plan.starts, slice(1)), tolerance=1.5)
-            first = _engine.single.search(least_squares, batch, plan)
+            first = _engine.single.search(least_squares, batch, self._one_descent(tolerance=1.5))
         return _engine.single.search(self.layout, batch, self.plan, first, rivals)
+
+    def descend(self, batch: Batch, points: Points) -> Solution:
+        """The optimum that lies nearest to each point, without its curvature."""
+        points = _engine.single.search(self.layout, batch, self._one_descent(), points)
+        return _engine.double.polish(self.layout, batch, points, False)
+
+    def _one_descent(self, tolerance: float = 0.0) -> SearchPlan:
+        return self.plan._replace(starts=rows_of(self.plan.starts, slice(1)), tolerance=tolerance)
 
     def maps(self, batch: Batch, _flat_index: NDArray) -> dict[str, NDArray]:
         """Every array of a `CompartmentFit`, for the voxels of `batch`."""

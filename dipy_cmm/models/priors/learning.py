@@ -77,9 +77,9 @@ class _Draft:
             mixture, reached = improved(mixture, sums, LONGEST_STEP / 5), sums.log_evidence.mean()
         return mixture
 
-    def renewed(self, *, afresh: bool, stiffened: bool = True) -> Self:
-        """With sites about the present posteriors. `afresh`, each may change its valley."""
-        starts = None if afresh else self.products().mean
+    def renewed(self, *, stiffened: bool = True) -> Self:
+        """With sites that are averaged over the present posteriors."""
+        starts = self.products().mean
         plan = SitePlan(starts=starts, averaged=True, stiffened=stiffened, first_is_flat=False)
         sites, _ = self.sample.sites(self.mixture.gaussians(_LEARNED), plan)
         return replace(self, sites=sites, parts=np.arange(len(self.parts)))
@@ -98,10 +98,12 @@ def growing_mixtures(sample: Likelihoods) -> Iterator[Mixture]:
     centre, spread = moments(alone, 0, np.ones(count))
     # Over a narrow class the signal is nearly linear, so it is safer to widen than to shrink.
     first = flat.with_class(0.9, centre, bounded(spread / 16))
-    best = _Draft(sample, alone, first, sites, np.zeros(1, np.intp))
-    for afresh in (True, False):
-        best, sums = best.renewed(afresh=afresh).climbed()
-        yield best.mixture
+    # Noise may have put a voxel's optimum in the wrong valley, which it can leave here.
+    sites, _ = sample.sites(first.gaussians(_LEARNED), SitePlan(first_is_flat=False))
+    best, _ = _Draft(sample, alone, first, sites, np.zeros(1, np.intp)).climbed()
+    yield best.mixture
+    best, sums = best.renewed().climbed()
+    yield best.mixture
     while len(best.parts) < _MOST_CLASSES:
         for candidate, price in _candidates(best, sums):
             grown, grown_sums = candidate.climbed()
@@ -110,9 +112,9 @@ def growing_mixtures(sample: Likelihoods) -> Iterator[Mixture]:
                 break
         else:
             break
-    best, _ = best.renewed(afresh=True).climbed()
+    best, _ = best.renewed().climbed()
     yield best.mixture
-    yield best.renewed(afresh=False, stiffened=False).loosened()
+    yield best.renewed(stiffened=False).loosened()
 
 
 def _candidates(draft: _Draft, sums: Tally) -> Iterator[tuple[_Draft, float]]:

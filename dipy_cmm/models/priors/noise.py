@@ -26,6 +26,7 @@ class Optima(NamedTuple):
     frames: NDArray
     sigma: NDArray
     baselines: NDArray
+    largest: NDArray  # of the samples, which is the unit of the four above
     variance: NDArray  # of the residuals, in the data's units or over σ² if that is given
     freedom: NDArray
 
@@ -33,14 +34,18 @@ class Optima(NamedTuple):
     def find(cls, estimator: Estimator, batch: Batch) -> Self:
         """In single precision, since those of a whole image are kept."""
         points = estimator.search(batch)
-        n_samples = np.count_nonzero(np.isfinite(batch.data), axis=1)
+        # Sums across a few measurements are quickest with the voxels side by side.
+        samples = batch.data.T.copy()
+        finite = np.isfinite(samples)
+        n_samples, largest = finite.sum(axis=0), samples.max(axis=0, where=finite, initial=0)
         if estimator.layout.sigma_free:
-            squares = (points.sigma * _largest(batch.data)) ** 2 * n_samples
+            squares = (points.sigma * largest) ** 2 * n_samples
         else:
             solution = _engine.double.polish(estimator.layout, batch, points, False)
             squares = np.maximum(solution.chi_square, 1e-6)
         freedom = np.maximum(n_samples - estimator.n_fitted, 1)
-        return cls._make((*(p.astype(np.float32) for p in points), squares / freedom, freedom))
+        kept = (part.astype(np.float32) for part in points)
+        return cls._make((*kept, largest, squares / freedom, freedom))
 
     @property
     def points(self) -> Points:
@@ -79,7 +84,7 @@ class NoiseLaw:
         half = np.interp(excess, _TRIGAMMAS, _HALVES)
         typical = np.exp(logs.mean() + special.digamma(half) - np.log(half))
         law = cls(float(typical), float(2 * half))
-        return replace(law, misfit=_misfit(law.likelihoods(estimator, batch, optima)))
+        return replace(law, misfit=_misfit(law.likelihoods(estimator, batch, optima), optima))
 
     def likelihoods(self, estimator: Estimator, batch: Batch, optima: Optima) -> Likelihoods:
         """The voxels, with their σ settled."""
@@ -87,7 +92,7 @@ class NoiseLaw:
         variance = (self.freedom * self.variance + freedom * own) / (self.freedom + freedom)
         powers = np.full(len(own), 1 / self.misfit)
         if estimator.layout.sigma_free:
-            least = _largest(batch.data) / _HIGHEST_SNR
+            least = optima.largest / _HIGHEST_SNR
             batch = batch._replace(sigma=np.maximum(np.sqrt(variance), least))
             # An estimated σ widens the posterior as it does Student's t.
             powers *= 1 - 2 / np.maximum(self.freedom + freedom, 4)
@@ -101,12 +106,7 @@ class NoiseLaw:
         return Likelihoods(layout, batch, optima.points, powers)
 
 
-def _largest(data: NDArray) -> NDArray:
-    """Each voxel's largest sample, which is the unit of its `Points`."""
-    return np.max(data, axis=1, where=np.isfinite(data), initial=0)
-
-
-def _misfit(voxels: Likelihoods) -> float:
+def _misfit(voxels: Likelihoods, optima: Optima) -> float:
     """The variance of the residuals' strongest pattern, over the most that noise would give it.
 
     A model's error has a pattern, which more measurements do not average away. The residuals show
@@ -120,7 +120,7 @@ def _misfit(voxels: Likelihoods) -> float:
     points, data = rows_of(voxels.optima, some), batch.data[some]
     values = _engine.double.place(layout, batch.lower[some], batch.upper[some], points.positions)
     signal = _engine.double.signals(layout, values, points.frames)
-    baselines = points.baselines * _largest(data)[:, None]
+    baselines = points.baselines * optima.largest[some, None]
     signal *= baselines[:, np.searchsorted(scheme.group_start, row, "right") - 1]
     noise = batch.sigma[some, None] / scheme.precision[row]
     is_rician = layout.likelihood == Likelihood.RICIAN

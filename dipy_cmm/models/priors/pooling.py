@@ -25,7 +25,7 @@ from dipy_cmm.models.space import ParameterSpace
 from dipy_cmm.models.voxels import Voxels
 
 LEARNED_PRIORS = ("learned", "spatial")
-_SAMPLE_SIZES = 1024, 4096
+_SAMPLE_SIZES = 768, 4096
 _SAMPLED_ROWS = 60_000
 # Under a stated prior the posterior may be wide, and its mean far from its mode.
 _ONE_CLASS = SitePlan(most_steps=8, tolerance=0.1)
@@ -120,8 +120,9 @@ def _sample(estimator: Estimator, voxels: Voxels, optima: Optima) -> NDArray[np.
     order = np.argsort(voxels.region.flat_index)
     order = order[np.isfinite(optima.variance[order])]
     # Learning costs a few plain fits of the sample, so a long protocol gets a smaller one.
-    size = max(len(order) // 6, _SAMPLED_ROWS // len(estimator.layout.scheme.b))
-    size = min(max(size, _SAMPLE_SIZES[0]), _SAMPLE_SIZES[1])
-    if len(order) > size:
-        order = order[np.sort(np.random.default_rng(0).choice(len(order), size, replace=False))]
-    return order
+    count = len(order)
+    size = np.clip(_SAMPLED_ROWS // len(estimator.layout.scheme.b), count // 6, count // 2)
+    size = np.clip(size, *_SAMPLE_SIZES)
+    # Multiples of the golden ratio give every lesion its fair share, and follow no grid.
+    turns = np.arange(count) * (1 + np.sqrt(5)) / 2
+    return order[turns % 1 * count < size]

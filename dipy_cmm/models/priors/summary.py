@@ -46,7 +46,7 @@ def summarise(
 
     # Only the axes, the baselines and σ are left to fit.
     held = batch._replace(lower=slots[0], upper=slots[0], prior=None)
-    solution = _engine.double.polish(estimator.layout, held, points, False)
+    solution = estimator.descend(held, points)
     maps |= _signal_maps(estimator, batch, solution)
     loose |= np.isinf(maps["cone"][:, list(space.structure.axes)]).any(axis=1)
     is_unusable = np.isnan(solution.sigma + found.log_evidence)

@@ -36,8 +36,10 @@ def improved(mixture: Mixture, sums: Tally, longest: float = LONGEST_STEP) -> Mi
     explained = counts * sums.cut_spreads - sums.covariance
     # Against a face of the box that difference can fail, and the scatter then gives a floor.
     offsets = sums.offsets[..., None]
-    least = (sums.scatter - offsets @ offsets.mT / (counts + 1e-9)) / 25
-    information = matrix_function(precision @ (explained - least) @ precision, lambda v: v.clip(0))
+    least = (sums.scatter - offsets * offsets.mT / (counts + 1e-9)) / 25
+    information = matrix_function(
+        precision @ (explained - least) @ precision, lambda v: np.maximum(v, 0)
+    )
     information += precision @ least @ precision
     identity = np.eye(means.shape[1])
     # Where a small class's own voxels say little, it is expected to resemble the largest.
@@ -57,8 +59,9 @@ def improved(mixture: Mixture, sums: Tally, longest: float = LONGEST_STEP) -> Mi
 
     # The box pushes each class's own mean away from μ.
     push = (sums.cut_means - means)[..., None]
-    information += counts * (precision @ push) @ (precision @ push).mT
-    scatter = sums.scatter + push @ (offsets + counts * push).mT + offsets @ push.mT
+    slope = precision @ push
+    information += counts * slope * slope.mT
+    scatter = sums.scatter + push * (offsets + counts * push).mT + offsets * push.mT
     scatter += _WISHART_WEIGHT * spread
     values, vectors = np.linalg.eigh(information)
     scales = np.sqrt(abs(values))[:, None]
