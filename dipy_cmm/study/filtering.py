@@ -105,8 +105,8 @@ def butterworth_filter(
 
     def filter_volumes(part: slice) -> None:
         if turning:
-            kept, own = turning.of_volumes(part), rows[part].take(filters[0].voxels, axis=1)
-            rows[part, filters[0].voxels] = kept + filters[0].of_own(own - kept)
+            (removed, kept), tissue = turning.of_volumes(part), filters[0].voxels
+            rows[part, tissue] = kept + filters[0].of_own(rows[part].take(tissue, axis=1) - removed)
         for region_filter in filters[bool(turning) :]:
             region_filter.apply(rows[part])
 

@@ -1,8 +1,12 @@
 """The part of a tissue's signal that follows its fibres as they turn from voxel to voxel.
 
 A filter averages it over orientations, and a fit reads the lost anisotropy as wider cells. It is
-therefore taken out before filtering, and put back afterwards. Its axes and anisotropy are those of
-filtered tensors, and its course in each shell is fitted to all voxels, so it holds little noise.
+therefore taken out before filtering, and put back afterwards. Its anisotropy is that of filtered
+tensors, and its course in each shell is fitted to all voxels, so it holds little noise.
+
+It is taken out along each voxel's own axes, since whatever an error of theirs leaves behind would
+spread to the neighbours, and change their cells. It is put back along filtered axes, whose errors
+only turn the voxel.
 """
 
 from collections.abc import Callable
@@ -18,6 +22,7 @@ from dipy_cmm.inference.attention.sample import shell_groups
 _POWERS = [(i, j) for i in range(4) for j in range(4 - i) if i + j]
 _FITTED_VOXELS, _FEWEST_VOXELS = 4000, 100
 _ROUNDS = 3
+_BEYOND_NOISE = 2.0  # a tensor's squared distance from the filtered one, over the median's
 _NOISE_SPAN = 3.0  # the most anisotropy that noise feigns, over the noise of a tensor's element
 _UPPER = np.triu_indices(3)
 
@@ -52,23 +57,30 @@ class TurningSignal:
         sample = rows[:, voxels[some]]
         tensors, brightness = _tensors(rows, voxels, gtab, shells, sample)
         self._brightness = smooth(brightness[None])[0]
-        self._axes, self._spans = _smooth_shapes(tensors, smooth, smooth_axes)
+        self._filtered_axes, self._spans = _smooth_shapes(tensors, smooth, smooth_axes)
+        self._own_axes = np.ascontiguousarray(np.linalg.eigh(tensors)[1].T[[2, 0]])
 
         self._weights = np.zeros((len(gtab), len(_POWERS)), np.float32)
+        axes, brightness = self._filtered_axes, self._brightness[some]
         for shell in np.unique(shells[~gtab.reference_mask]):
             volumes = np.flatnonzero((shells == shell) & ~gtab.reference_mask).tolist()
-            terms = np.hstack([[*self._terms(n, some), self._brightness[some]] for n in volumes])
-            terms = terms.astype(float)
+            terms = np.hstack(
+                [[*self._terms(n, axes, some), brightness] for n in volumes], dtype=float
+            )
             right = terms @ sample[volumes].ravel()
             self._weights[volumes] = np.linalg.lstsq(terms @ terms.T, right, rcond=1e-8)[0][:-1]
 
-    def of_volumes(self, part: slice) -> NDArray[np.float32]:
-        """The signal of some volumes, as (volumes, voxels)."""
+    def of_volumes(self, part: slice) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Some (volumes, voxels) signals, with each voxel's own axes and with the filtered ones."""
         volumes = range(len(self._weights))[part]
-        return np.array([self._weights[n] @ self._terms(n, slice(None)) for n in volumes])
+        own, filtered = (
+            np.array([self._weights[n] @ self._terms(n, axes, slice(None)) for n in volumes])
+            for axes in (self._own_axes, self._filtered_axes)
+        )
+        return own, filtered
 
-    def _terms(self, volume: int, voxels: slice) -> NDArray[np.float32]:
-        cosines = self._directions[volume] @ self._axes[..., voxels]
+    def _terms(self, volume: int, axes: NDArray, voxels: slice) -> NDArray[np.float32]:
+        cosines = self._directions[volume] @ axes[..., voxels]
         first, third = self._spans[:, voxels] * (cosines**2 - np.float32(1 / 3))
         terms = {(0, 0): self._brightness[voxels]}
         for i, j in _POWERS:
@@ -105,8 +117,13 @@ def _smooth_shapes(
         frames = np.linalg.eigh(shaped, "U")[1]
         values = smooth(np.sum(frames * (tensors @ frames), axis=1).T)
         shaped = frames * values.T[:, None] @ frames.mT
+    rest = np.mean((tensors - shaped) ** 2, axis=(1, 2), keepdims=True)
+    noise = np.median(rest)
+    # Where bundles meet, the axes change faster than any filter follows.
+    shaped += (tensors - shaped) * np.maximum(1 - _BEYOND_NOISE * noise / rest.clip(1e-30), 0)
+    frames = np.linalg.eigh(shaped)[1]
+    values = smooth(np.sum(frames * (tensors @ frames), axis=1).T)
     spans = values[[2, 0]] - values[1]
     # Where noise alone gives a tensor its shape, there is nothing to keep.
-    noise = np.median(np.mean((tensors - shaped) ** 2, axis=(1, 2)))
     spans *= np.maximum(1 - _NOISE_SPAN**2 * noise / np.sum(spans**2, axis=0).clip(1e-30), 0)
     return np.ascontiguousarray(frames.T[[2, 0]]), spans / max(abs(spans).mean(), 1e-30)

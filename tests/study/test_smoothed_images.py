@@ -37,6 +37,16 @@ def test_the_filter_does_not_widen_cells_whose_fibres_turn():
     assert scatter < medians(data)[2] / 2
 
 
+def test_the_filter_leaves_the_cells_alone_where_bundles_meet():
+    clean = wall()
+    clean[3:9, 8:] = clean[3, 0, 0]
+    filtered = butterworth_filter(
+        add_rician_noise(clean, 1e-3, seed=0), WALL, gtab=GTAB, cutoff=0.2
+    )
+    fit = MODEL.with_options(noise_floor=1e-3).fit(filtered[WALL][::3])
+    assert np.sqrt(np.mean((fit.ic_radius - 7) ** 2)) < 0.1
+
+
 def test_the_filter_keeps_an_edges_buffer_out_of_the_wall():
     clean, inner = wall(), WALL.copy()
     clean[3], inner[3] = 0.6 * clean[3] + 0.4 * BUFFER, False
