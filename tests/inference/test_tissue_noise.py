@@ -5,9 +5,10 @@ import pytest
 from dipy.denoise.localpca import mppca
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import ndimage
+from scipy import ndimage, signal
+from scipy.spatial.transform import Rotation
 
-from dipy_cmm import InputError, get_model, pgse_table
+from dipy_cmm import InputError, get_model, heart_protocol, pgse_table
 from dipy_cmm.inference import measure_noise
 from tests.scans import AVERAGES, GAINS, LESION, MASK, SERIES, VERDICT, X, clean_gland, magnitudes
 
@@ -123,8 +124,9 @@ def test_what_a_denoiser_leaves_is_not_taken_for_the_noise():
         magnitudes(CLEAN, 25)[8:32, 8:32], patch_radius=[2, 2, 1], suppress_warning=True
     )
     estimate = measure_noise(denoised, VERDICT)
-    assert "sigma" not in estimate.options
-    assert "assumed" in " ".join(estimate.notes) or estimate.floor == pytest.approx(25, rel=0.2)
+    assert estimate.denoised
+    assert estimate.options["sigma"] == pytest.approx(25, rel=0.25)
+    assert estimate.options["noise_floor"] == estimate.options["sigma"]
 
 
 @pytest.mark.parametrize("directions", [1, 3])
@@ -173,3 +175,53 @@ def test_neither_units_nor_the_order_of_volumes_matter(exponent, order):
         STATED[order]
     )
     assert floors == pytest.approx(40 * GAINS[order] * 10**exponent, rel=0.05)
+
+
+def fibres():
+    """A slab of turning fibres, on a third of the heart's volumes, with nothing around it."""
+    gtab, (x, y, _) = heart_protocol()[np.arange(0, 305, 3)], np.indices((24, 24, 5))
+    frames = Rotation.from_euler("xz", np.column_stack([x.ravel(), y.ravel()]) * [0.2, 0.1])
+    tissue = {"ic_fraction": 0.6, "ic_radius": 7, "ic_diffusivity": 1.2e-3}
+    tissue |= {"ec_diffusivity": 2.3e-3, "ec_diffusivity3": 1e-3}
+    rows = get_model("cylinder-pancake", gtab).predict(tissue, evecs=frames.as_matrix())
+    return 1000 * rows.reshape(*x.shape, -1), gtab
+
+
+def from_the_other_volumes(image):
+    """Each volume as the others predict it, which is the idea of Patch2Self."""
+    rows = image.reshape(-1, image.shape[-1])
+    centred = rows - rows.mean(axis=0)
+    inverse = np.linalg.inv(centred.T @ centred)
+    return (rows - centred @ inverse / np.diag(inverse)).reshape(image.shape)
+
+
+@pytest.mark.parametrize("sigma", [15, 50])
+@pytest.mark.parametrize(
+    "denoise",
+    [
+        lambda image: ndimage.gaussian_filter(image, (0.6, 0.6, 0.6, 0)),
+        lambda image: ndimage.gaussian_filter(image, (1.2, 1.2, 0, 0)),
+        from_the_other_volumes,
+    ],
+    ids=["light blur", "blur in the plane", "regression"],
+)
+def test_the_raw_sigma_is_found_after_denoising(denoise, sigma):
+    clean, gtab = fibres()
+    options = measure_noise(denoise(magnitudes(clean, sigma)), gtab).options
+    # Some signal passes for noise in so few volumes, which errs on the side of caution.
+    assert 0.8 * sigma < np.median(options["noise_floor"]) < 1.6 * sigma
+    assert 0.8 * sigma < np.median(options["sigma"]) < 1.6 * sigma
+
+
+@pytest.mark.parametrize("count", [24, 44, 102])
+def test_smooth_tissue_is_not_taken_for_smoothed_noise(count):
+    clean, gtab = fibres()
+    rows = np.linspace(0, len(gtab) - 1, count).astype(int)
+    assert measure_noise(clean[..., rows], gtab[rows]).options == {}
+    assert (measure_noise(magnitudes(clean, 3)[..., rows], gtab[rows]).floor or 0) < 4.5
+
+
+def test_zero_filling_is_not_taken_for_smoothing():
+    data = magnitudes(CLEAN, 40, AVERAGES)
+    data = signal.resample(signal.resample(data, 60, axis=0), 60, axis=1)
+    assert not measure_noise(data, STATED, magnitude_averages=True).denoised

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipy_cmm.inference.attention.sample import voxels_at
+from dipy_cmm.inference.noise.unused import FEWEST_VOLUMES, some_volumes, unused_directions
 from dipy_cmm.inference.outliers import standardised_residuals
 from dipy_cmm.models.fit import CompartmentFit
 
@@ -22,7 +23,7 @@ class Smoothing(NamedTuple):
         The variance of the raw noise over that which is left. Every gain is that much too large.
     turning : (axes, voxels, 1, N) ndarray or None
         For each axis of the image, the signal that a voxel would have with its two neighbours'
-        orientations, less its own. None if the model has no orientation.
+        orientations, less its own. None if the model has no orientation, or if voxels do not mix.
     """
 
     inflation: float = 1.0
@@ -36,15 +37,22 @@ def find_smoothing(fit: CompartmentFit, data: NDArray, flat_index: NDArray) -> S
         return Smoothing()
     some = flat_index[:: -(-len(flat_index) // _VOXELS)]
     own = _residuals(fit, data, some)
-    correlations = np.zeros(len(axes))
+    options, gtab = fit.model.options, fit.model.gtab
+    read = some_volumes(gtab)
+    unused = np.eye(len(read))
+    if len(read) >= FEWEST_VOLUMES:
+        unused = unused_directions(gtab, read, options.precision(gtab))
+    correlations, of_noise = np.zeros((2, len(axes)))
     for k, axis in enumerate(axes):
         beside = _neighbours(fit, some, axis, 1)
         if np.count_nonzero(paired := beside != some) >= _FEWEST_PAIRS:
-            products = own[paired] * _residuals(fit, data, beside[paired])
-            correlations[k] = products.sum(axis=1).mean()
+            pair = own[paired], _residuals(fit, data, beside[paired])
+            correlations[k] = np.sum(pair[0] * pair[1], axis=1).mean()
+            first, second = (_unit(each[:, read] @ unused) for each in pair)
+            of_noise[k] = np.sum(first * second, axis=1).mean()
     if correlations.max() < _LEAST_CORRELATION:
         return Smoothing()
-    part, options = voxels_at(fit, data, flat_index[:, None]).fit, fit.model.options
+    part = voxels_at(fit, data, flat_index[:, None]).fit
     # A misfit that all the voxels share is no smoothing.
     shared = min(np.sum(own * np.roll(own, len(own) // 2, axis=0)) / len(own), 0.99)
     inflation = np.prod(1 + 2 * ((correlations - shared) / (1 - shared)).clip(0))
@@ -54,7 +62,8 @@ def find_smoothing(fit: CompartmentFit, data: NDArray, flat_index: NDArray) -> S
         # A σ above the residuals is the raw one already.
         inflation *= min(np.nanmedian(part.misfit), 1) ** 2
     turning = None
-    if fit.model.space.structure.axes:
+    # Neighbours may also share a misfit that follows their fibres, but only a filter shares noise.
+    if fit.model.space.structure.axes and of_noise.max() > _LEAST_CORRELATION:
         turning = np.array([_turning(fit, part, flat_index, axis) for axis in axes])
     return Smoothing(max(float(inflation), 1.0), turning)
 
@@ -63,8 +72,11 @@ def _residuals(fit: CompartmentFit, data: NDArray, flat_index: NDArray) -> NDArr
     """Those of each voxel, as a unit vector."""
     part, signals = voxels_at(fit, data, flat_index[:, None])
     signals[part.left_out] = np.nan
-    residuals = np.nan_to_num(standardised_residuals(part, signals, n_jobs=1)[:, 0])
-    return residuals / np.linalg.norm(residuals, axis=1, keepdims=True).clip(1e-30)
+    return _unit(np.nan_to_num(standardised_residuals(part, signals, n_jobs=1)[:, 0]))
+
+
+def _unit(rows: NDArray) -> NDArray:
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-30)
 
 
 def _neighbours(fit: CompartmentFit, flat_index: NDArray, axis: int, step: int) -> NDArray:

@@ -19,6 +19,7 @@ from dipy_cmm.inference.noise.from_tissue import IF_PROCESSED, REAL_VALUED, esti
 from dipy_cmm.inference.noise.result import NoiseEstimate
 from dipy_cmm.inference.noise.samples import SAMPLED_VALUES, is_real_valued, sampled_rows
 from dipy_cmm.inference.noise.tissue import NormalisedError, NoTissueNoiseError, measure_tissue
+from dipy_cmm.inference.noise.traces import find_traces
 from dipy_cmm.models.voxels import checked_data, checked_mask
 
 # Tissue whose σ differs from the air's by this factor has noise of its own.
@@ -82,7 +83,8 @@ def measure_noise(
     sample = sampled_rows(data, tissue, SAMPLED_VALUES // 4)
     labels = _series(series, table)
     estimate = _measure(data, table, tissue, sample, background, labels, magnitude_averages)
-    return allow_for_denoising(estimate, sample)
+    traces = partial(find_traces, data, table, tissue, magnitude_averages)
+    return allow_for_denoising(estimate, sample, traces)
 
 
 def _measure(

@@ -56,6 +56,7 @@ def estimate_from_air(air: Air, sample: NDArray, gtab: PGSETable) -> NoiseEstima
         volume_floor=floors / floor if of_magnitudes else None,
         # Denoisers treat air and tissue differently, so the spread is left to each voxel's fit.
         pooled=kind == "raw",
+        from_air=True,
     )
 
 

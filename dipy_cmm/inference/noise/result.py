@@ -37,6 +37,8 @@ class NoiseEstimate:
         Whether the data leaves the height of its floor open.
     denoised : bool
         Whether a denoiser or a wide filter left residuals that understate a fit's errors.
+    from_air : bool
+        Whether it was measured in the background, and not in the tissue.
     """
 
     kind: str
@@ -50,6 +52,7 @@ class NoiseEstimate:
     pooled: bool = False
     assumed: bool = False
     denoised: bool = False
+    from_air: bool = False
 
     @property
     def options(self) -> dict[str, Any]:
