@@ -34,7 +34,15 @@ _TRADING = Patience(
 _TWO_POOLS = _TRADING._replace(
     least=18, for_each_bound=8, for_loose_value=8, after_win=52, after_near_miss=52
 )
-_RELAXING = _TRADING._replace(hope=9)
+# Separate rates make each start dearer, so more of the starts go to the doubtful voxels.
+_RELAXING = _TRADING._replace(
+    least=5,
+    for_each_bound=7,
+    for_loose_value=8,
+    for_vanishing_compartment=12,
+    after_near_miss=30,
+    hope=9,
+)
 # Fast exchange blurs two compartments into one, which many tissues fit nearly alike.
 _LEAKY = _TRADING._replace(after_win=30, after_near_miss=34)
 # Few unknowns and few measurements make few optima.
