@@ -172,7 +172,7 @@ class Spread(NamedTuple):
     rotations: NDArray  # covariance of rotations about the three axes; 0 where they do not matter
     first_baseline: NDArray  # relative variance
     extra_freedom: NDArray  # what measuring the baselines adds to the expected χ²
-    responses: NDArray  # (slot, unknown): the covariance between them
+    responses: NDArray  # (slot, unknown): how the unknowns follow a change of the slot
     held_share: NDArray  # of each slot's variance that is left if the bounds reached are held
     newton_shift: NDArray  # of each slot without those bounds, in standard errors
 
@@ -215,7 +215,7 @@ class ProfilePlan(NamedTuple):
 
     points: Points
     values: NDArray
-    responses: NDArray  # (slot, unknown): how the unknowns follow a change of the slot
+    responses: NDArray  # as in `Spread`
     reaches: NDArray  # (slot, 2): the distances to try first, down and up; 0 to leave an end out
     thresholds: NDArray  # the rise of the cost at an interval's end
 

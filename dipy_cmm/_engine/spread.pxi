@@ -128,8 +128,9 @@ cdef class SpreadWriter:
             if not w.model.slots[s].follows:
                 continue
             apply(spread.covariance, w.slope[s], size, n_free, response)
+            product = dot(response, w.slope[s], n_free)
             for i in range(size):
-                write_item(&self.responses, packet, s * size + i, response[i])
+                write_item(&self.responses, packet, s * size + i, response[i] / product)
             for j in range(s + 1):
                 if not w.model.slots[j].follows:
                     continue

@@ -95,12 +95,46 @@ def slot_reaches(
     widening : (slot, voxel) ndarray
         The factor by which the standard error falls short of what was found.
     """
-    values, lower, upper = solution.values.T, batch.lower.T, batch.upper.T
-    covariance = solution.spread.slots
-    tried = np.zeros((len(values), 2, len(rise)))
-    responses = np.moveaxis(solution.spread.responses, 0, -1)
+    values, varying = solution.values.T, np.flatnonzero(space.varies).tolist()
     sizes = {slot: _size(space, layout, slot, values[slot]) for slot in _profiled_slots(space)}
-    loosest, n_free = np.zeros(len(rise)), np.zeros(len(rise), np.uint8)
+    loosest, n_free = _looseness(space, solution, reach, sizes)
+    sharp = np.interp(loosest + n_free, (_LOOSE, _HARDLY_DETERMINED), _SHARP, left=np.inf)
+    factor = _THRESHOLDS.take(n_free, mode="clip")
+    wider, tried = reach * np.sqrt(factor), np.zeros((len(values), 2, len(rise)))
+    for slot, size in sizes.items():
+        value, doubtful = values[slot], wider[slot] > sharp * size
+        if _kind(space, slot) == Kind.RELAXATION_TIME:
+            doubtful |= wider[slot] > _LOOSE * value
+        doubtful &= wanted[slot]
+        # An interval that passes a bound already holds all that lies on that side.
+        tried[slot, 0] = wider[slot] * (doubtful & (value - wider[slot] > batch.lower[:, slot]))
+        tried[slot, 1] = wider[slot] * (doubtful & (value + wider[slot] < batch.upper[:, slot]))
+
+    own_rise, rival_rise = (
+        _in_cost(layout, times * rise, solution.n_samples) for times in (factor, _TWO_DEGREES)
+    )
+    responses, firsts = solution.spread.responses, tried.transpose(2, 0, 1)
+    plan = ProfilePlan(solution.points, solution.values, responses, firsts, own_rise)
+    found = _engine.single.profile(layout, batch, plan).transpose(1, 2, 0)
+    for slot in varying:
+        np.maximum(found[slot], wider[slot], out=found[slot])
+        _reach_rivals(found[slot], rivals, slot, values[slot], wider[slot], own_rise, rival_rise)
+    if len(space.compartments) == 2:
+        found[1], tried[1] = found[0, ::-1], tried[0, ::-1]
+
+    widening = np.ones(reach.shape)
+    margin = _SKEW * (loosest.clip(_UNSKEWED, _LOOSE) - _UNSKEWED)
+    for slot in varying:
+        np.fmax(found[slot].sum(axis=0) / (2 * reach[slot]), 1, out=widening[slot])
+        np.maximum(found[slot], reach[slot] * (1 + margin * (tried[slot] == 0)), out=found[slot])
+    return found, widening
+
+
+def _looseness(
+    space: ParameterSpace, solution: Solution, reach: NDArray, sizes: dict[int, NDArray]
+) -> tuple[NDArray, NDArray]:
+    """Each voxel's largest reach over its size, and how many unknowns are free to fit the noise."""
+    loosest, n_free = np.zeros(reach.shape[1]), np.zeros(reach.shape[1], np.uint8)
     for slot, size in sizes.items():
         looseness = reach[slot] / size
         np.fmax(loosest, looseness, out=loosest)
@@ -109,45 +143,30 @@ def slot_reaches(
             n_free += looseness > _HARDLY_DETERMINED
     for axis in space.structure.rotations:
         n_free += solution.spread.rotations[:, axis, axis] > _LOOSE_ROTATION**2
-    sharp = np.interp(loosest + n_free, (_LOOSE, _HARDLY_DETERMINED), _SHARP, left=np.inf)
-    rival_rise = _in_cost(layout, _TWO_DEGREES * rise, solution.n_samples)
-    factor, curvature_reach = _THRESHOLDS.take(n_free, mode="clip"), reach
-    rise, reach = rise * factor, reach * np.sqrt(factor)
-    for slot, size in sizes.items():
-        value = values[slot]
-        doubtful = reach[slot] > sharp * size
-        if _kind(space, slot) == Kind.RELAXATION_TIME:
-            doubtful |= reach[slot] > _LOOSE * value
-        doubtful &= wanted[slot]
-        # An interval that passes a bound already holds all that lies on that side.
-        tried[slot, 0] = reach[slot] * (doubtful & (value - reach[slot] > lower[slot]))
-        tried[slot, 1] = reach[slot] * (doubtful & (value + reach[slot] < upper[slot]))
-        responses[slot] /= covariance[:, slot, slot]
-    rise = _in_cost(layout, rise, solution.n_samples)
-    plan = ProfilePlan(
-        solution.points, solution.values, solution.spread.responses, tried.transpose(2, 0, 1), rise
-    )
-    found = _engine.single.profile(layout, batch, plan).transpose(1, 2, 0)
-    for slot in np.flatnonzero(space.varies).tolist():
-        for side, sign in enumerate((-1, 1)):
-            end = np.maximum(found[slot, side], reach[slot], out=found[slot, side])
-            # The best optimum's profile accounts for a rival on its slopes. Any other has an
-            # interval of its own, taken to be as wide.
-            rows = np.flatnonzero(rivals.gaps[:, slot, side] > 0)
-            gap = rivals.gaps[:, slot, side][rows]
-            distance = sign * (rivals.values[:, slot, side][rows] - values[slot][rows])
-            apart = distance > (0.1 + 1.2 * np.sqrt(gap / rise[rows])) * end[rows]
-            beyond = reach[slot][rows] * np.sqrt(1 - gap / rival_rise[rows])
-            end[rows] = np.fmax(end[rows], apart * (distance + beyond))
-    if len(space.compartments) == 2:
-        found[1], tried[1] = found[0, ::-1], tried[0, ::-1]
-    widening = np.ones(reach.shape)
-    margin = _SKEW * (loosest.clip(_UNSKEWED, _LOOSE) - _UNSKEWED)
-    for slot in np.flatnonzero(space.varies).tolist():
-        np.fmax(found[slot].sum(axis=0) / (2 * curvature_reach[slot]), 1, out=widening[slot])
-        least = curvature_reach[slot] * (1 + margin * (tried[slot] == 0))
-        np.maximum(found[slot], least, out=found[slot])
-    return found, widening
+    return loosest, n_free
+
+
+def _reach_rivals(
+    ends: NDArray,
+    rivals: Rivals,
+    slot: int,
+    value: NDArray,
+    reach: NDArray,
+    own_rise: NDArray,
+    rival_rise: NDArray,
+) -> None:
+    """Move a slot's two `ends` out to the other optima, in place.
+
+    The best optimum's profile accounts for a rival on its slopes. Any other has an interval of its
+    own, taken to be as wide.
+    """
+    for side, (end, sign) in enumerate(zip(ends, (-1, 1), strict=True)):
+        rows = np.flatnonzero(rivals.gaps[:, slot, side] > 0)
+        gap = rivals.gaps[:, slot, side][rows]
+        distance = sign * (rivals.values[:, slot, side][rows] - value[rows])
+        apart = distance > (0.1 + 1.2 * np.sqrt(gap / own_rise[rows])) * end[rows]
+        beyond = reach[rows] * np.sqrt(1 - gap / rival_rise[rows])
+        end[rows] = np.fmax(end[rows], apart * (distance + beyond))
 
 
 def _kind(space: ParameterSpace, slot: int) -> Kind | None:
