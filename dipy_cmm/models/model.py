@@ -211,7 +211,7 @@ class CompartmentModel(SignalModel):
             "n_jobs": n_jobs,
             "scheduler": scheduler,
             "chunk_size": chunk_size,
-            "quick": len(estimator.plan.starts.origins) < 8,
+            "quick": len(estimator.plan.starts.origins) < 8 and not self.options.exchange,
         }
         if prior is not None:
             maps = fit_with_prior(estimator, voxels, prior, progress and self.name, **parallel)
