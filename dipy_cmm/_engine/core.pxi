@@ -12,9 +12,9 @@ from dipy_cmm._engine.elementary cimport (
 )
 from dipy_cmm._engine.kernel cimport BLOCK, Call, Kernel, Output, Projection, Row
 from dipy_cmm._engine.lanes cimport (
-    LANES, SINGLE, above, anywhere, at_least, below, clamp, clear, copy_where, equal, everywhere,
-    finite, holds, lanes_of, larger, less, list_lanes, magnitude, mask, only, real, root, set_truth,
-    smaller, splat, vec, where, word, words
+    LANES, SINGLE, above, anywhere, at_least, below, clamp, clear, copy_where, dot, equal,
+    everywhere, finite, holds, lanes_of, larger, less, list_lanes, magnitude, mask, only, real,
+    root, set_truth, smaller, splat, vec, where, word, words
 )
 
 from dipy_cmm._engine import layout as door

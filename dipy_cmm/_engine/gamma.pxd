@@ -16,6 +16,7 @@ cdef struct Node:
     Restriction wall
     vec weight
     vec weight_by_shape
+    vec weight_by_size  # its derivative by ln(mean), were the nodes to stay where they are
 
 
 cdef struct Radii:
@@ -45,7 +46,7 @@ cdef inline void spread_radii(Call* call) noexcept nogil:
     cdef real reach = 2.8 + 0.07 * node_count()
     cdef vec start = at_least(centre - reach * spread, 0)
     cdef vec step = (centre + reach * spread - start) / splat(node_count())
-    cdef vec t, log_t, total = splat(0), mean_score = splat(0)
+    cdef vec t, log_t, total = splat(0), mean_score = splat(0), mean_size = splat(0)
     cdef Node* node
     cdef int j
     for j in range(node_count()):
@@ -53,14 +54,17 @@ cdef inline void spread_radii(Call* call) noexcept nogil:
         t = start + step * <real>(j + 1)
         log_t = logarithm(t)
         locate(&node.wall, call.inputs[0], at_mean - 6 * log_t)
-        node.weight_by_shape = 3 * log_t - t * t * t + 1
+        node.weight_by_size = t * t * t
+        node.weight_by_shape = 3 * log_t - node.weight_by_size + 1
         node.weight = exponential(shape * node.weight_by_shape - log_t)
         total += node.weight
         mean_score += node.weight * node.weight_by_shape
+        mean_size += node.weight * node.weight_by_size
     for j in range(node_count()):
         node = &radii.nodes[j]
         node.weight = node.weight / total
         node.weight_by_shape = node.weight * (node.weight_by_shape - mean_score / total)
+        node.weight_by_size = node.weight * shape * (node.weight_by_size - mean_size / total)
     radii.per_diffusivity = 1 / nonzero(call.inputs[0])
     radii.per_radius = 2 / nonzero(call.inputs[1])
 
@@ -69,14 +73,16 @@ cdef inline Average average(Call* call, int waveform, vec b) noexcept nogil:
     """For the weighting `b` in the directions that are restricted."""
     cdef Radii* radii = <Radii*>call.state
     cdef vec signal = splat(0), apparent = splat(0), growth = splat(0), by_shape = splat(0), e
+    cdef vec signals[MOST_NODES]
     cdef Node* node
     cdef int j
     if radii.nodes[0].wall.waveform != waveform:
         for j in range(node_count()):
             look_up(&radii.nodes[j].wall, call.tables[0], waveform)
     for j in range(node_count()):
-        node = &radii.nodes[j]
-        e = exponential(-b * node.wall.apparent)
+        signals[j] = exponential(-b * radii.nodes[j].wall.apparent)
+    for j in range(node_count()):
+        node, e = &radii.nodes[j], signals[j]
         by_shape += node.weight_by_shape * e
         e *= node.weight
         signal += e

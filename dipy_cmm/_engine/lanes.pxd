@@ -184,3 +184,11 @@ cdef inline void copy_where(mask condition, vec* target, const vec* source,
     cdef int i
     for i in range(count):
         target[i] = where(condition, source[i], target[i])
+
+
+cdef inline vec dot(const vec* a, const vec* b, int size) noexcept nogil:
+    cdef vec total = splat(0)
+    cdef int i
+    for i in range(size):
+        total += a[i] * b[i]
+    return total

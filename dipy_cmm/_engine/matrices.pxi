@@ -68,11 +68,3 @@ cdef void covariance_of(const vec* information, int size, real ridge, const mask
     cdef Factors factors
     factorise(&factors, information, size, splat(ridge), free)
     invert(&factors, covariance)
-
-
-cdef inline vec dot(const vec* a, const vec* b, int size) noexcept nogil:
-    cdef vec total = splat(0)
-    cdef int i
-    for i in range(size):
-        total += a[i] * b[i]
-    return total

@@ -3,7 +3,7 @@
 # axes, times √b. Parts are in the order of Row.matrix.
 
 from dipy_cmm._engine.kernel cimport Encoding, Output, Projection, Row
-from dipy_cmm._engine.lanes cimport real, splat, vec
+from dipy_cmm._engine.lanes cimport dot, real, splat, vec
 from dipy_cmm._engine.restriction cimport Restriction, look_up
 
 cdef enum:
@@ -63,17 +63,13 @@ cdef inline void multiply_parts(const vec* parts, const vec* v, vec* product) no
     product[2] = parts[4] * v[0] + parts[3] * v[1] + parts[2] * v[2]
 
 
-cdef inline vec dot(const vec* u, const vec* v) noexcept nogil:
-    return u[0] * v[0] + u[1] * v[1] + u[2] * v[2]
-
-
 cdef inline void set_turning_rotations(Output* out, const Projection* b, const vec* v,
                                        vec by_along1, vec factor, const vec* second,
                                        const vec* third) noexcept nogil:
     """For a signal whose gradients by v of axes 2 and 3 are `factor` × `second` and `third`."""
-    out.by_rotation[0] = factor * (dot(second, v + 6) - dot(third, v + 3))
-    out.by_rotation[1] = factor * dot(third, v) - by_along1 * b.across[1]
-    out.by_rotation[2] = by_along1 * b.across[2] - factor * dot(second, v)
+    out.by_rotation[0] = factor * (dot(second, v + 6, 3) - dot(third, v + 3, 3))
+    out.by_rotation[1] = factor * dot(third, v, 3) - by_along1 * b.across[1]
+    out.by_rotation[2] = by_along1 * b.across[2] - factor * dot(second, v, 3)
 
 
 cdef inline void set_axial_rotations(Output* out, const Projection* b, const real* axes,
@@ -88,5 +84,5 @@ cdef inline void set_axial_rotations(Output* out, const Projection* b, const rea
     for j in range(3):
         pull[j] = axes[j] * first[0] + axes[3 + j] * first[1] + axes[6 + j] * first[2]
     out.by_rotation[0] = splat(0)
-    out.by_rotation[1] = fall * b.across[1] - factor * dot(pull, frame + 6)
-    out.by_rotation[2] = factor * dot(pull, frame + 3) - fall * b.across[2]
+    out.by_rotation[1] = fall * b.across[1] - factor * dot(pull, frame + 6, 3)
+    out.by_rotation[2] = factor * dot(pull, frame + 3, 3) - fall * b.across[2]

@@ -2,10 +2,10 @@
 
 from dipy_cmm._engine.elementary cimport exponential, nonzero
 from dipy_cmm._engine.kernel cimport Call, Kernel, Output, Projection, set_rotations
-from dipy_cmm._engine.lanes cimport real, splat, vec
+from dipy_cmm._engine.lanes cimport dot, real, splat, vec
 from dipy_cmm._engine.restriction cimport Restriction, locate, log_rate, look_up
 from dipy_cmm._engine.turning cimport (
-    Parts, dot, in_own_axes, look_up_parts, multiply_parts, quadratic_form, set_axial_rotations,
+    Parts, in_own_axes, look_up_parts, multiply_parts, quadratic_form, set_axial_rotations,
     set_turning_rotations, to_own_axes, trace, turns
 )
 
@@ -54,7 +54,7 @@ cdef inline int evaluate_round_turning(Call* call, int first) noexcept nogil:
         axes = &call.rows[n].encoding.axes[0]
         to_own_axes(axes, call.frame, axis)
         multiply_parts(parts.apparent, axis, slowed)
-        decay = d * b.along[0] + call.rows[n].b * all_apparent - dot(slowed, axis)
+        decay = d * b.along[0] + call.rows[n].b * all_apparent - dot(slowed, axis, 3)
         e = exponential(-decay)
         if call.derivatives:
             growth = call.rows[n].b * all_growth - quadratic_form(parts.growth, axis)
@@ -67,28 +67,35 @@ cdef inline int evaluate_round_turning(Call* call, int first) noexcept nogil:
     return n
 
 
-cdef inline void evaluate_turning(Call* call, int n) noexcept nogil:
+cdef inline int evaluate_elliptic_turning(Call* call, int first) noexcept nogil:
+    """Fill the rows of one waveform, and return the next."""
     cdef State* state = <State*>call.state
-    cdef Output* out = &call.outputs[n]
-    cdef vec d = state.walls[0].diffusivity, decay = d * call.projections[n].along[0], growth, e
+    look_up_parts(&state.parts[0], &state.walls[0], call.tables[0], &call.rows[first])
+    look_up_parts(&state.parts[1], &state.walls[1], call.tables[0], &call.rows[first])
+    cdef vec d = state.walls[0].diffusivity, decay, growth2, growth3, e
     cdef vec v[9]
-    cdef vec slowed[2][3]
-    cdef int i
-    in_own_axes(call.rows[n].encoding, call.frame, v)
-    for i in range(2):
-        look_up_parts(&state.parts[i], &state.walls[i], call.tables[0], &call.rows[n])
-        multiply_parts(state.parts[i].apparent, v + 3 * (i + 1), slowed[i])
-        decay += dot(slowed[i], v + 3 * (i + 1))
-    e = exponential(-decay)
-    out.signal = e
-    if not call.derivatives:
-        return
-    set_turning_rotations(out, &call.projections[n], v, -e * d, -(e + e), slowed[0], slowed[1])
-    for i in range(2):
-        growth = quadratic_form(state.parts[i].growth, v + 3 * (i + 1))
-        out.by_input[i + 1] = e * growth * state.per_input[i + 1]
-        decay += growth
-    out.by_input[0] = -e * decay * state.per_input[0]
+    cdef vec second[3]
+    cdef vec third[3]
+    cdef const Projection* b
+    cdef Output* out
+    cdef int waveform = call.rows[first].waveform, n = first
+    while n < call.count and call.rows[n].waveform == waveform and turns(&call.rows[n]):
+        b, out = &call.projections[n], &call.outputs[n]
+        in_own_axes(call.rows[n].encoding, call.frame, v)
+        multiply_parts(state.parts[0].apparent, v + 3, second)
+        multiply_parts(state.parts[1].apparent, v + 6, third)
+        decay = d * b.along[0] + dot(second, v + 3, 3) + dot(third, v + 6, 3)
+        e = exponential(-decay)
+        if call.derivatives:
+            growth2 = quadratic_form(state.parts[0].growth, v + 3)
+            growth3 = quadratic_form(state.parts[1].growth, v + 6)
+            set_turning_rotations(out, b, v, -e * d, -(e + e), second, third)
+            out.by_input[0] = -e * (decay + growth2 + growth3) * state.per_input[0]
+            out.by_input[1] = e * growth2 * state.per_input[1]
+            out.by_input[2] = e * growth3 * state.per_input[2]
+        out.signal = e
+        n += 1
+    return n
 
 
 cdef inline int evaluate_straight(Call* call, int first) noexcept nogil:
@@ -126,5 +133,4 @@ cdef inline void evaluate(Call* call) noexcept nogil:
         elif (<State*>call.state).round:
             n = evaluate_round_turning(call, n)
         else:
-            evaluate_turning(call, n)
-            n += 1
+            n = evaluate_elliptic_turning(call, n)

@@ -24,13 +24,14 @@ cdef inline Kernel declare() noexcept nogil:
 cdef inline void evaluate_turning(Call* call, int n) noexcept nogil:
     cdef State* state = <State*>call.state
     cdef Output* out = &call.outputs[n]
-    cdef vec free = call.inputs[0] * call.projections[n].along[0], decay, growth, e
-    cdef vec signal = splat(0), by_shape = splat(0), mean_decay = splat(0), mean_growth = splat(0)
+    cdef vec free = call.inputs[0] * call.projections[n].along[0], decay, e
+    cdef vec signal = splat(0), by_shape = splat(0), by_size = splat(0)
     cdef const real* axes = &call.rows[n].encoding.axes[0]
     cdef vec axis[3]
     cdef vec weighting[PARTS]
     cdef vec mean_apparent[PARTS]
     cdef vec slowed[3]
+    cdef vec signals[MOST_NODES]
     cdef Node* node
     cdef int j, p
     if not has_parts(&state.radii.nodes[0].wall, &call.rows[n]):
@@ -42,26 +43,31 @@ cdef inline void evaluate_turning(Call* call, int n) noexcept nogil:
         weighting[p] = call.rows[n].b - axis[p] * axis[p]
         weighting[3 + p] = splat(-2) * axis[(p + 1) % 3] * axis[(p + 2) % 3]
     clear(mean_apparent, PARTS)
+    # In one loop, the processor would wait on each radius's long chain of steps.
     for j in range(node_count()):
-        node = &state.radii.nodes[j]
-        decay, growth = free, splat(0)
+        decay = free
         for p in range(PARTS):
             decay += weighting[p] * state.parts[j].apparent[p]
-            growth += weighting[p] * state.parts[j].growth[p]
-        e = exponential(-decay)
+        signals[j] = -decay
+    for j in range(node_count()):
+        signals[j] = exponential(signals[j])
+    for j in range(node_count()):
+        node, e = &state.radii.nodes[j], signals[j]
         by_shape += node.weight_by_shape * e
+        by_size += node.weight_by_size * e
         e *= node.weight
         signal += e
-        mean_decay += e * decay
-        mean_growth += e * growth
         for p in range(PARTS):
             mean_apparent[p] += e * state.parts[j].apparent[p]
+    decay = free * signal
+    for p in range(PARTS):
+        decay += weighting[p] * mean_apparent[p]
     multiply_parts(mean_apparent, axis, slowed)
     out.signal = signal
     set_axial_rotations(out, &call.projections[n], axes, call.frame, call.inputs[0] * signal,
                         splat(2), slowed)
-    out.by_input[0] = -(mean_decay + mean_growth) * state.radii.per_diffusivity
-    out.by_input[1] = mean_growth * state.radii.per_radius
+    out.by_input[0] = -(decay + 0.5 * by_size) * state.radii.per_diffusivity
+    out.by_input[1] = 0.5 * by_size * state.radii.per_radius
     out.by_input[2] = by_shape
 
 
