@@ -16,6 +16,7 @@ from measure import SHARED, cpu_seconds, print_table
 from optima import log_likelihood, simulate
 
 import dipy_cmm as cmm
+from dipy_cmm.acquisition.table import GYROMAGNETIC_RATIO
 from dipy_cmm.inference import check_assumptions
 from dipy_cmm.models import draw_tissue
 from dipy_cmm.simulation import add_rician_noise
@@ -142,31 +143,37 @@ def simulated_cells():
             yield label, name, f"{error[group].max():.1%}", within, fractions
 
 
-def simulated_gradients():
-    """MATI rounds each ramp and plateau to its time step, which differs with the cells' size.
+def stepped_gradient(row, step):
+    """A row's waveform, if each of its ramps and plateaus lasts a whole number of steps."""
+    spans = row["trise_ms"], row["tp_ms"], row["Delta_ms"] - row["delta_ms"]
+    ramp, plateau, gap = (int(span / step + 0.5) for span in spans)
+    inner = [2 * ramp, 2 * (plateau + ramp // 2)] * int(2 * row["n_cycles"])
+    knots = np.cumsum([0, ramp, plateau, *inner[:-1], *[plateau] * bool(inner), ramp])
+    levels = np.r_[0, (-1) ** (np.arange(len(knots) - 2) // 2), 0]
+    lobe = np.interp(np.arange(knots[-1]) + 1, knots, levels)
+    return np.r_[lobe, np.zeros(gap), -lobe]
 
-    The sealed cells' own signal shows what that does to each train's b, beside the pulses'. That
-    explains the worst radius error. What remains is the model's: water between packed cells
-    diffuses up to 9% faster under the trains, and our pool has one diffusivity.
+
+def simulated_gradients():
+    """MATI's simulator rounds its waveforms to a time step, which moves their b by up to 5%.
+
+    The files do not hold the steps. Each is the one that explains how the sealed cells' own signal
+    departs from theory under all seven trains.
     """
     cells, rows, gtab = read_spheres()
-    sphere = cmm.CompartmentModel(gtab, ic=cmm.Sphere(), **EXACT)
-    for size in np.unique(cells["d_um"]):
-        sealed, leaky = (
-            np.argmax((cells["d_um"] == size) & (cells["tau_ms"] == stay)) for stay in (np.inf, 50)
-        )
-        inside = cells["signal_in"][sealed, rows]
-        ours = sphere.predict({"diffusivity": 1.5e-3, "radius": size / 2})
-        decays = np.log([inside / inside[0], ours]) * (gtab.bvals == 250)
-        gains = np.divide(*(np.bincount(gtab.cycles.astype(int), each) for each in decays))
-        gains /= gains[0]
-        tables = gtab, gtab.replace(bvals=gtab.bvals * gains[gtab.cycles.astype(int)])
-        fits = (
-            cmm.get_model("ball-sphere", t, **LEAKY).fit(cells["signal"][leaky, rows])
-            for t in tables
-        )
+    scheme = np.genfromtxt(DATA / "mati_permeable_spheres/scheme.csv", delimiter=",", names=True)
+    for size, step in {10: 0.02, 12: 0.03, 14: 0.04, 16: 0.05, 18: 0.065, 20: 0.08}.items():
+        played = []
+        for row in scheme[rows]:
+            unit_b = np.sum(np.cumsum(stepped_gradient(row, 1e-3)) ** 2) * 1e-9
+            strength = np.sqrt(row["b_ms_um2"] / unit_b) * 1e9 / GYROMAGNETIC_RATIO
+            played.append(np.outer(stepped_gradient(row, step), [0, strength, 0]))
+        signal = cells["signal"][(cells["d_um"] == size) & (cells["tau_ms"] == 50)][0, rows]
+        tables = gtab, cmm.waveform_table(played, step / 1e3, echo_time=0.12)
+        fits = (cmm.get_model("ball-sphere", table, **LEAKY).fit(signal) for table in tables)
+        gain = tables[1].bvals[gtab.bvals > 0] / gtab.bvals[gtab.bvals > 0] - 1
         errors = (f"{2 * fit.ic_radius / size - 1:+.1%}, {fit.rmse:.4f}" for fit in fits)
-        yield size, *(f"{gain - 1:+.1%}" for gain in gains[1:]), *errors
+        yield size, f"{gain.min():+.1%} to {gain.max():+.1%}", *errors
 
 
 def cultured_cells():
@@ -222,8 +229,8 @@ def real_heart():
 def tissue():
     header = ["MATI's spheres", "water stays", "largest radius error", "within 4%", "fraction"]
     print_table(header, simulated_cells())
-    header = ["their diameter", "b of 1 cycle", "of 2", "radius error and rmse at 50 ms"]
-    print_table([*header, "with those b"], simulated_gradients())
+    header = ["their diameter", "b as played", "radius error and rmse at 50 ms"]
+    print_table([*header, "with the waveforms as played"], simulated_gradients())
     header = [
         "MEL rows",
         "group",
