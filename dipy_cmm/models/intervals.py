@@ -160,13 +160,10 @@ def _reach_rivals(
     The best optimum's profile accounts for a rival on its slopes. Any other has an interval of its
     own, taken to be as wide.
     """
-    for side, (end, sign) in enumerate(zip(ends, (-1, 1), strict=True)):
-        rows = np.flatnonzero(rivals.gaps[:, slot, side] > 0)
-        gap = rivals.gaps[:, slot, side][rows]
-        distance = sign * (rivals.values[:, slot, side][rows] - value[rows])
-        apart = distance > (0.1 + 1.2 * np.sqrt(gap / own_rise[rows])) * end[rows]
-        beyond = reach[rows] * np.sqrt(1 - gap / rival_rise[rows])
-        end[rows] = np.fmax(end[rows], apart * (distance + beyond))
+    gap, distance = rivals.gaps[:, slot].T, rivals.values[:, slot].T - value
+    distance[0] *= -1
+    apart = (gap > 0) & (distance > (0.1 + 1.2 * np.sqrt(gap / own_rise)) * ends)
+    np.fmax(ends, apart * (distance + reach * np.sqrt(1 - gap / rival_rise)), out=ends)
 
 
 def _kind(space: ParameterSpace, slot: int) -> Kind | None:
