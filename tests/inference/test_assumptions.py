@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 import dipy_cmm as cmm
 from dipy_cmm._support.errors import InputError
 from dipy_cmm.inference import check_assumptions
+from dipy_cmm.inference.assumptions import evidence
 from dipy_cmm.inference.assumptions.evidence import Null, failing_regions
 from dipy_cmm.models import Mark, Status
 from dipy_cmm.report import findings
@@ -282,6 +283,29 @@ def test_leaks_are_found_under_gradients_too_strong_for_the_default_bounds():
     check = check_assumptions(cmm.get_model("ball-sphere", gtab).fit(data), data)
     assert "sealed_walls" in check.failed
     assert np.median(check.extended.fit(data).ic_fraction) == pytest.approx(0.5, abs=0.03)
+
+
+def test_leaks_compete_with_other_causes_in_a_long_and_strong_acquisition():
+    gtab = cmm.pgse_table(
+        np.tile(np.r_[0, np.linspace(500, 25_000, 139)], 4),
+        small_delta=0.005,
+        big_delta=np.repeat([0.012, 0.03, 0.06, 0.12], 140),
+        echo_time=np.repeat([0.03, 0.05, 0.08, 0.13], 140),
+    )
+    leaky = cmm.get_model("ball-sphere", gtab, exchange=True, bounds={"ic_radius": (1, 5)})
+    tissue = {"ic_fraction": np.full(8, 0.5), "ic_radius": 2, "ic_diffusivity": 1e-3}
+    signal = leaky.predict(tissue | {"ec_diffusivity": 1.5e-3, "exchange_rate": 8})
+    data = add_rician_noise(signal, 0.005, seed=0)
+    check = check_assumptions(cmm.get_model("ball-sphere", gtab).fit(data), data)
+    assert check.failed == ("sealed_walls",)
+    assert check.record["fits"][1]["medians"]["ic_fraction"] == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_hint_in_the_organ_does_not_spread_a_lesions_failure():
+    labels = np.repeat(np.arange(4), [100, 100, 100, 20])
+    gains = np.array([1.45, 1.0, 0.9, 100])[labels]
+    shares, null = np.array([0.35, 0.3, 0.33, 0.02]), evidence.Null(1.0, 1, 0.4)
+    assert evidence.failing_regions(gains, labels, shares, null).tolist() == [0, 0, 0, 1]
 
 
 def test_a_faint_lead_of_separate_t2_does_not_hide_leaky_walls():

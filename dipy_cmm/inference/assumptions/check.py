@@ -12,7 +12,7 @@ from dipy_cmm.inference.assumptions import evidence
 from dipy_cmm.inference.assumptions.contest import Contest, Outcome
 from dipy_cmm.inference.assumptions.judge import FIRST_MARGIN
 from dipy_cmm.inference.assumptions.regions import Regions, draw_regions
-from dipy_cmm.inference.assumptions.rivals import Assumption, Bounds, bounds_for_leaks, relaxed
+from dipy_cmm.inference.assumptions.rivals import Assumption, bounds_for_leaks, relaxed
 from dipy_cmm.inference.assumptions.smoothing import find_smoothing
 from dipy_cmm.inference.assumptions.trials import Entry, Trials, without_faults
 from dipy_cmm.inference.attention.residuals import shell_score
@@ -26,9 +26,6 @@ from dipy_cmm.models.voxels import checked_data, checked_mask
 
 # The key of ``fit.settings`` under which a checked fit keeps `AssumptionCheck.record`.
 SETTING = "assumptions"
-# With more, and gradients too strong for the default bounds, leaky walls can take a minute. They
-# are then tested only if no other assumption fails.
-_MANY_MEASUREMENTS = 500
 
 
 @dataclass(frozen=True)
@@ -174,11 +171,7 @@ def check_assumptions(
     check = AssumptionCheck()
     if any(c.restricted for c in fit.model.compartments.values()) and np.any(chosen):
         regions = draw_regions(fit, data, Region.of_mask(chosen), progress)
-        bounds = bounds_for_leaks(fit)
-        is_slow = bool(bounds) and len(fit.model.gtab) > _MANY_MEASUREMENTS
-        check = _judge(fit, data, regions, {} if is_slow else bounds, n_jobs, progress)
-        if is_slow and not check.record.get("preferred"):
-            check = _judge(fit, data, regions, bounds, n_jobs, progress)
+        check = _judge(fit, data, regions, n_jobs, progress)
     if mark:
         check.mark(fit)
     return check
@@ -188,7 +181,6 @@ def _judge(
     fit: CompartmentFit,
     data: NDArray,
     regions: Regions,
-    leak_bounds: Bounds,
     n_jobs: int,
     progress: bool,
 ) -> AssumptionCheck:
@@ -201,7 +193,8 @@ def _judge(
         model = model.with_options(noise="rician")
     plain = model.fit(signals, n_jobs=n_jobs, progress=False)
     trials = Trials(Sample(plain, signals), regions.labels[regions.drawn], n_jobs)
-    contest = Contest(trials, regions, find_smoothing(fit, data, drawn), leak_bounds, progress)
+    smoothing = find_smoothing(fit, data, drawn)
+    contest = Contest(trials, regions, smoothing, bounds_for_leaks(fit), progress)
     outcome = contest.outcome(spoiled=_is_spoiled(fit))
     tested = [each for each in contest.tested if each is not Assumption.BOUNDS]
     record: dict[str, Any] = {"tested": [each.value for each in tested], "failed": []}

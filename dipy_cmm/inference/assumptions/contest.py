@@ -161,6 +161,8 @@ class Contest:
         pilot = None if self._trials.pilot.all() else self._trials.pilot
         for rivals in with_progress(changes, "Testing assumptions") if self._progress else changes:
             if (key := frozenset(rivals)) not in self._made:
+                if self._is_hopeless(reference, rivals, entries):
+                    continue
                 rows = pilot if self._is_slow(rivals) else None
                 entry = self._trials.entry(rivals, rows, start or reference)
                 is_pilot = rows is not None
@@ -169,6 +171,15 @@ class Contest:
                 self._made[key] = entry
             entries += filter(None, [self._made[key]])
         return entries
+
+    def _is_hopeless(
+        self, reference: Entry, rivals: tuple[Rival, ...], others: list[Entry]
+    ) -> bool:
+        """Whether a slow addition to the reference is not even worth a pilot."""
+        if not (reference.rivals and rivals[:-1] == reference.rivals and self._is_slow(rivals)):
+            return False
+        alone = self._made.get(frozenset(rivals[-1:]))
+        return alone is not None and self.judge.is_hopeless(reference, alone, others)
 
     def _is_slow(self, rivals: tuple[Rival, ...]) -> bool:
         leaks = any(rival.assumption is Assumption.SEALED_WALLS for rival in rivals)
@@ -230,9 +241,23 @@ class Contest:
         if Assumption.UNMIXED_VOXELS in best.assumptions:
             # Only the orientations were put right, but tissues are mixed just as much.
             moves.append(dict.fromkeys(evidence.decisive_names(self.plain.fit), regions))
+        elif self._may_be_leaks(best, rows):
+            moved = np.any([where for each in moves for where in each.values()], axis=0)
+            moves.append(dict.fromkeys(evidence.decisive_names(self.plain.fit), regions & moved))
         outcome.moves = _united([outcome.moves, *moves])
         outcome.disputed = _united(self._moves(best, entry, regions) for entry in ties.values())
         outcome.best, outcome.ties = best, list(ties.values())
+
+    def _may_be_leaks(self, best: Entry, rows: NDArray) -> bool:
+        """Whether leaks and separate T2 both gain, as for leaks that follow another law than ours.
+
+        Those move the fraction and the radius by amounts that neither rival shows.
+        """
+        pair = Assumption.SEALED_WALLS, Assumption.SHARED_T2
+        if len(best.rivals) > 1 or best.assumptions[0] not in pair:
+            return False
+        least = _STRONG * self.judge.gain(best, rows)
+        return all(e and self.judge.gain(e, rows) > least for e in map(self._single, pair))
 
     def _try_lookalikes(self, outcome: Outcome, winners: list[Rival]) -> None:
         """Swap each rival of the best entry for those that did nearly as well alone."""
@@ -249,13 +274,20 @@ class Contest:
                 if not self.judge.is_worse(alone[other], alone[own], rows):
                     outcome.untried.append([rival.assumption for rival in swap])
             elif gain(alone[other], rows) > _LOOKALIKE * gain(alone[own], rows):
-                swaps.append(swap)
+                swaps += [] if self._has_lost(swap, best.rivals, rows) else [swap]
         if found := [e for e in self._entries(self.plain, swaps, best) if e.is_whole]:
             entries = self.judge.ranked([best, *outcome.ties, *found], rows)
             self._take(outcome, entries[0], regions, entries)
         if outcome.untried:
             unknown = dict.fromkeys(evidence.decisive_names(outcome.best.fit), regions)
             outcome.disputed = _united([outcome.disputed, unknown])
+
+    def _has_lost(self, swap: Sequence[Rival], best: Sequence[Rival], rows: NDArray) -> bool:
+        """Whether a slow swap was clearly the worse before the faults of the scan were undone."""
+        own, other = (self._made.get(frozenset(r for r in x if not r.fault)) for x in (swap, best))
+        if own is None or other is None or not self._is_slow(own.rivals):
+            return False
+        return self.judge.gain(own, rows) < _LOOKALIKE * self.judge.gain(other, rows)
 
     def _moves(self, reference: Entry, entry: Entry, regions: NDArray | bool) -> Moves:
         moves = evidence.moved_values(reference.fit, entry.fit, self.labels, among=regions)

@@ -21,7 +21,7 @@ _FALSE_ALARMS = 1e-5  # for one rival in one region
 _PILOT_ALARMS = 0.01
 _DECISIVE_LOSS = 14.0  # a likelihood ratio of 1,000
 _NULL_ERROR = 0.1  # of its simulated mean
-_MUCH_OF_THE_TISSUE = 0.25
+_MUCH_OF_THE_TISSUE, _FAR_PLAINER = 0.25, 10.0
 # No model follows tissue more closely than this share of S0, so a closer fit is no evidence.
 _FINEST_RMSE = 6e-4
 _SIMULATED_VOXELS = (32, 192)  # the fewer a sample has, the less the null's own error matters
@@ -141,6 +141,11 @@ def failing_regions(
         return rejected
     excess, variance = means - null.mean, 2 * max(null.mean, 0.5)
     failing = rejected | (excess > np.maximum(3 * np.sqrt(variance / counts), null.margin))
+    # A hint in a large region is no part of a small one's far plainer failure.
+    is_hint = (
+        ~rejected & (shares > _MUCH_OF_THE_TISSUE / 2) & (excess < excess.max() / _FAR_PLAINER)
+    )
+    failing &= ~is_hint
     if rejected.any() and shares @ failing < _MUCH_OF_THE_TISSUE:
         # The rest must then fail by itself, with each of its regions weighed by its size.
         weights = shares * ~failing / (shares @ ~failing)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from dipy_cmm.inference.assumptions import evidence
 from dipy_cmm.inference.assumptions.regions import Regions
 from dipy_cmm.inference.assumptions.rivals import Assumption, Rival
+from dipy_cmm.inference.assumptions.thinning import is_long
 from dipy_cmm.inference.assumptions.trials import Entry, Trials
 
 # The mean gain above the null's that counts. Each rival is itself only near the truth, and a second
@@ -15,8 +16,9 @@ from dipy_cmm.inference.assumptions.trials import Entry, Trials
 FIRST_MARGIN, _LATER_MARGIN = 0.4, 1.5
 # Leaks and separate T2 look alike, and real leaks follow our model of them less closely. T2 must
 # win by this much a voxel to be named alone.
-_LEAK_ALLOWANCE = 1.5
+_LEAK_ALLOWANCE = 2.5
 _PROCESSING_FAVOUR = 3.0  # how much less evidence it takes to blame processing itself
+_SYNERGY = 2.0  # the most that a rival gains beside another, over what it gains alone
 
 
 class Judge:
@@ -45,9 +47,15 @@ class Judge:
             if null.added and regions.any():
                 # The null is simulated only where its height could change the verdict.
                 highest = null._replace(mean=evidence.highest_null(entry.fit, null.added))
-                if not self._failing(reference, entry, highest).all():
+                certain = self._failing(reference, entry, highest)
+                if certain.any() and is_long(entry.fit.model):
+                    regions = certain  # the few that are in doubt do not repay the time
+                elif (certain != regions).any():
                     mean = max(null.mean, self._trials.null_gain(reference, entry))
                     regions = self._failing(reference, entry, null._replace(mean=mean))
+            if reference.rivals and regions.any():
+                # Where nothing fails, the reference may merely have had bad luck.
+                regions = regions & self._failing(self.plain, entry, self._null(self.plain, entry))
             rows = regions[self.labels]
             if not rows.any():
                 continue
@@ -76,6 +84,15 @@ class Judge:
             for other in others
             if other.is_whole and Assumption.BOUNDS not in other.assumptions
         )
+
+    def is_hopeless(self, reference: Entry, added: Entry, others: list[Entry]) -> bool:
+        """Whether adding a rival cannot catch up with another entry, by what it gains alone."""
+        whole = [self._scores(other) for other in others if other.is_whole]
+        if not (whole and reference.is_whole and added.is_whole):
+            return False
+        alone = self._scores(added) - self._scores(self.plain)
+        hope = self._scores(reference) + _SYNERGY * alone.clip(0) + _LATER_MARGIN * self.inflation
+        return any(own.sum() > hope.sum() for own in whole)
 
     def ranked(self, entries: Iterable[Entry], rows: NDArray) -> list[Entry]:
         """The entries from best to worst, on some voxels of the sample."""

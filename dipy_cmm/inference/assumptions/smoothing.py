@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipy_cmm.inference.attention.sample import voxels_at
-from dipy_cmm.inference.noise.unused import FEWEST_VOLUMES, some_volumes, unused_directions
+from dipy_cmm.inference.noise.traces import has_white_noise
 from dipy_cmm.inference.outliers import standardised_residuals
 from dipy_cmm.models.fit import CompartmentFit
 
@@ -37,22 +37,15 @@ def find_smoothing(fit: CompartmentFit, data: NDArray, flat_index: NDArray) -> S
         return Smoothing()
     some = flat_index[:: -(-len(flat_index) // _VOXELS)]
     own = _residuals(fit, data, some)
-    options, gtab = fit.model.options, fit.model.gtab
-    read = some_volumes(gtab)
-    unused = np.eye(len(read))
-    if len(read) >= FEWEST_VOLUMES:
-        unused = unused_directions(gtab, read, options.precision(gtab))
-    correlations, of_noise = np.zeros((2, len(axes)))
+    correlations = np.zeros(len(axes))
     for k, axis in enumerate(axes):
         beside = _neighbours(fit, some, axis, 1)
         if np.count_nonzero(paired := beside != some) >= _FEWEST_PAIRS:
-            pair = own[paired], _residuals(fit, data, beside[paired])
-            correlations[k] = np.sum(pair[0] * pair[1], axis=1).mean()
-            first, second = (_unit(each[:, read] @ unused) for each in pair)
-            of_noise[k] = np.sum(first * second, axis=1).mean()
+            products = own[paired] * _residuals(fit, data, beside[paired])
+            correlations[k] = products.sum(axis=1).mean()
     if correlations.max() < _LEAST_CORRELATION:
         return Smoothing()
-    part = voxels_at(fit, data, flat_index[:, None]).fit
+    part, options = voxels_at(fit, data, flat_index[:, None]).fit, fit.model.options
     # A misfit that all the voxels share is no smoothing.
     shared = min(np.sum(own * np.roll(own, len(own) // 2, axis=0)) / len(own), 0.99)
     inflation = np.prod(1 + 2 * ((correlations - shared) / (1 - shared)).clip(0))
@@ -63,7 +56,7 @@ def find_smoothing(fit: CompartmentFit, data: NDArray, flat_index: NDArray) -> S
         inflation *= min(np.nanmedian(part.misfit), 1) ** 2
     turning = None
     # Neighbours may also share a misfit that follows their fibres, but only a filter shares noise.
-    if fit.model.space.structure.axes and of_noise.max() > _LEAST_CORRELATION:
+    if fit.model.space.structure.axes and not has_white_noise(data, fit.fitted):
         turning = np.array([_turning(fit, part, flat_index, axis) for axis in axes])
     return Smoothing(max(float(inflation), 1.0), turning)
 
@@ -72,11 +65,8 @@ def _residuals(fit: CompartmentFit, data: NDArray, flat_index: NDArray) -> NDArr
     """Those of each voxel, as a unit vector."""
     part, signals = voxels_at(fit, data, flat_index[:, None])
     signals[part.left_out] = np.nan
-    return _unit(np.nan_to_num(standardised_residuals(part, signals, n_jobs=1)[:, 0]))
-
-
-def _unit(rows: NDArray) -> NDArray:
-    return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-30)
+    residuals = np.nan_to_num(standardised_residuals(part, signals, n_jobs=1)[:, 0])
+    return residuals / np.linalg.norm(residuals, axis=1, keepdims=True).clip(1e-30)
 
 
 def _neighbours(fit: CompartmentFit, flat_index: NDArray, axis: int, step: int) -> NDArray:

@@ -1,6 +1,5 @@
 """Fit a sample of voxels under its model's rivals."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +7,14 @@ from numpy.typing import NDArray
 
 from dipy_cmm.inference.assumptions import evidence
 from dipy_cmm.inference.assumptions.rivals import Assumption, Fault, Rival, relaxed
+from dipy_cmm.inference.assumptions.thinning import quick_estimator
 from dipy_cmm.inference.attention.sample import Sample
 from dipy_cmm.models.fit import CompartmentFit
 from dipy_cmm.models.model import CompartmentModel
 from dipy_cmm.models.residuals import expectation
 from dipy_cmm.models.voxels import Voxels
 
-_PILOT_SHARE = 0.22
+_PILOT_SHARE, _NEARLY_ALL = 0.22, 0.7
 # A region's pilot has at least so many measurements, within this range of voxels.
 _PILOT_VALUES, _PILOT_VOXELS = 5000, (4, 10)
 _MOST_ROUNDS = 3
@@ -93,6 +93,8 @@ class Trials:
             rows = np.flatnonzero(labels == label)
             count = min(max(round(_PILOT_SHARE * len(rows)), fewest), len(rows))
             self.pilot[rows[np.linspace(0, len(rows) - 1, count).astype(int)]] = True
+        if self.pilot.mean() > _NEARLY_ALL:
+            self.pilot[:] = True
         self._slopes: dict[Fault, NDArray] = {}
         self._amplitudes_alone: dict[Fault, NDArray] = {}
         self._simulations: dict[tuple[Rival, ...], Sample] = {}
@@ -128,10 +130,10 @@ class Trials:
         return float(evidence.gains(fit, rival, np.zeros(len(signal), np.intp)).mean())
 
     def fit(self, model: CompartmentModel, data: NDArray, rows: NDArray | None) -> CompartmentFit:
-        """Without profile likelihoods, which would take a third of the time."""
+        """Fit some or all of `data` for its optimum alone."""
         mask = None if rows is None else rows[:, None]
         voxels = Voxels(data, mask, len(model.gtab), model.options, model.space)
-        estimator = replace(model.estimator, follows_profiles=False)
+        estimator = quick_estimator(model)
         return CompartmentFit(model, voxels.gather(estimator.maps, n_jobs=self._n_jobs))
 
     def _fault_amplitudes(

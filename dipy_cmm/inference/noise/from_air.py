@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from dipy_cmm.acquisition.groups import baseline_labels
 from dipy_cmm.acquisition.table import PGSETable
 from dipy_cmm.inference.noise.air import RAYLEIGH_MEAN, Air
 from dipy_cmm.inference.noise.direct import repeat_sigma
@@ -30,7 +31,7 @@ def estimate_from_air(air: Air, sample: NDArray, gtab: PGSETable) -> NoiseEstima
             f"{opening} Their spread is {spread_ratio:.0%} of that of raw magnitudes, so the data "
             "was averaged, filtered or denoised."
         )
-    elif in_tissue is not None and in_tissue < 0.7 * floor:
+    elif in_tissue is not None and in_tissue < _least_repeat_sigma(sample, gtab) * floor:
         note = (
             f"{opening} Repeated b=0 volumes differ by only {in_tissue:.4g} in the tissue, so it "
             "was filtered or denoised."
@@ -58,6 +59,13 @@ def estimate_from_air(air: Air, sample: NDArray, gtab: PGSETable) -> NoiseEstima
         pooled=kind == "raw",
         from_air=True,
     )
+
+
+def _least_repeat_sigma(sample: NDArray, gtab: PGSETable) -> float:
+    """The share of the true σ below which that of these voxels' b=0 volumes does not fall."""
+    freedom = gtab.reference_mask.sum() - len(np.unique(baseline_labels(gtab)[gtab.reference_mask]))
+    # This is four standard errors of the logarithm of a median.
+    return float(min(0.7, np.exp(-4.8 / np.sqrt(max(freedom * len(sample), 1)))))
 
 
 def _averages_are_of_magnitudes(air: Air, gtab: PGSETable) -> bool:

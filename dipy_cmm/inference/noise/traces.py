@@ -26,8 +26,9 @@ _VOXELS, _FEWEST_PAIRS = 1200, 40
 _MOST_DIRECTIONS, _FEW_VOLUMES = 20, 48
 _REACH = 6  # voxels
 # Of next neighbours, along the unused directions and the very weakest components. Raw scans stay
-# under 0.1 in the second, and a Gaussian of 0.6 voxels gives 0.45 and 0.3.
+# near 0 in the second, and a Gaussian of 0.6 voxels gives 0.45 and 0.3.
 _SMOOTH, _SHARED = 0.3, 0.18
+_WHITE = 0.06  # in the second; a Gaussian of 0.45 voxels gives twice this
 # Zero-filling makes further neighbours correlate negatively. It lowers neither spread nor floor.
 _ZERO_FILLED = -0.1
 _NO_NOISE = 3e-4  # of the signal, in the weakest component
@@ -88,7 +89,7 @@ def find_traces(
         return None
 
     # Artefacts reach the unused directions too, but never the image's own weakest components.
-    directions = unused, weak[:, : max(weak.shape[1] // 3, 2)]
+    directions = unused, _very_weakest(weak)
     correlations, shared = found = np.zeros((2, len(axes), _REACH))
     for k, lag in np.ndindex(len(axes), _REACH):
         beside = sample.beside(axes[k], lag + 1, read) - mean
@@ -110,6 +111,19 @@ def find_traces(
     ceiling = _darkest(levels, around * scale) / RAYLEIGH_MEAN
     volume_floor = gains if magnitudes else None
     return Traces(float(spread), ceiling, bool(is_smooth), levels[::8], volume_floor, len(own))
+
+
+def has_white_noise(data: NDArray, mask: NDArray) -> bool:
+    """Whether an image's weakest components show that neighbours share no noise."""
+    sample, every = _Sample(data, mask, np.ones(data.shape[-1])), np.arange(data.shape[-1])
+    if len(sample.rows) < 3 * _FEWEST_PAIRS or len(every) < FEWEST_VOLUMES:
+        return False
+    mean, weak = sample.rows.mean(axis=0), _very_weakest(_weak_components(sample.rows))
+    own = (sample.rows - mean) @ weak
+    return all(
+        _correlation(own, (sample.beside(axis, 1, every) - mean) @ weak) < _WHITE
+        for axis in range(mask.ndim)
+    )
 
 
 class _Sample:
@@ -141,12 +155,16 @@ def _weak_components(rows: NDArray) -> NDArray:
     return some @ np.linalg.eigh(np.cov((rows @ some).T))[1][:, : some.shape[1] // 2]
 
 
+def _very_weakest(weak: NDArray) -> NDArray:
+    return weak[:, : max(weak.shape[1] // 3, 2)]
+
+
 def _correlation(first: NDArray, second: NDArray) -> float:
     paired = np.isfinite(second).all(axis=1)
     if paired.sum() < _FEWEST_PAIRS:
         return 0.0
     first, second = first[paired], second[paired]
-    return float(2 * np.sum(first * second) / np.sum(first**2 + second**2))
+    return float(2 * np.sum(first * second) / np.sum(first**2 + second**2).clip(1e-300))
 
 
 def _roughness(sample: _Sample, axes: list[int], volumes: NDArray) -> float:

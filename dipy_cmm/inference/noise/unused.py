@@ -15,6 +15,7 @@ FEWEST_VOLUMES, _MOST_VOLUMES = 9, 320
 _UNUSED_SHARE = 1 / 3
 _TISSUES = 1000
 _HIGHEST_DECAY, _SHORTEST_T2, _HIGHEST_FLOOR = 8.0, 0.02, 0.1  # b D, seconds, and a share of S0
+_FREE_WATER = 3e-3  # mm²/s
 _SHELL_SCATTER = 0.2  # of S0; it stands for any course of the shells' means
 
 
@@ -33,7 +34,8 @@ def _any_tissues(gtab: PGSETable) -> NDArray:
     """Signals of random tensors that change with the timing, above random floors."""
     rng, shells = np.random.default_rng(0), shell_groups(gtab)
     cosines = Rotation.from_quat(rng.normal(size=(_TISSUES, 4))).as_matrix() @ gtab.bvecs.T
-    decays = _HIGHEST_DECAY * rng.random((_TISSUES, 3, 1)) ** 2
+    highest = max(_HIGHEST_DECAY, _FREE_WATER * gtab.bvals.max())
+    decays = highest * rng.random((_TISSUES, 3, 1)) ** 2
     for times in (gtab.small_delta, gtab.big_delta) if gtab.has_timing else ():
         times = np.maximum(times, 1e-4)
         decays = decays * (times / np.median(times)) ** -(rng.random((_TISSUES, 3, 1)) ** 3)
