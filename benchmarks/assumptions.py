@@ -1,19 +1,21 @@
 """What check_assumptions names and marks: python benchmarks/assumptions.py [part ...] [--seed N]
 
-The parts are heart, processed, cells, quiet, lesion, oscillating, real and cost. All but lesion and
-cost read the shared data.
+The parts are heart, processed, filtered, cells, quiet, lesion, oscillating, real and cost. All but
+lesion and cost read the shared data. Patch2Self is tried if scikit-learn is installed.
 """
 
 import argparse
-import importlib
+import importlib.util
 import sys
 import tempfile
 import time
 import tracemalloc
+from itertools import product
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+from dipy.denoise.patch2self import patch2self
 from measure import SHARED, print_table
 from real_cells import read_mati
 from scipy import ndimage
@@ -29,6 +31,7 @@ from dipy_cmm.study.denoising import denoise_frames
 DATA = SHARED / "data"
 HEART = {"ic_fraction": 0.62, "ic_radius": 7.0, "ic_diffusivity": 1.2e-3}
 HEART |= {"ec_diffusivity": 2.3e-3, "ec_diffusivity3": 1e-3}
+VERDICT = ["named", "radius", "radius marked", "false assurance: fraction", "radius"]
 
 
 def simulator(name):
@@ -87,15 +90,29 @@ def heart(seed):
     print_table([*header, "fraction", "extended", "CPU s"], rows)
 
 
+def slab(seed, effects=(), **tissue):
+    """Some slices of a heart: the image, its table, the truth, all its tissue and a mask to fit."""
+    source = simulator("mouse_heart")
+    with tempfile.TemporaryDirectory() as folder:
+        truth = source.write(folder, effects, seed=seed, slices=slice(13, 20), **tissue)
+        raw, tissue = image(Path(folder, "dwi.nii")), image(Path(folder, "tissue.nii.gz")) > 0
+    mask = ndimage.binary_erosion(truth["lv"], border_value=1)
+    return raw, cmm.read_scheme(source.SCHEME), truth, tissue, mask
+
+
+def verdict(model, data, mask, truth):
+    """The columns of `VERDICT`."""
+    fit, check, _ = checked(model, data, mask)
+    shares = [np.mean(fit.marks["ic_radius"][mask] > 0)]
+    shares += [false_assurance(fit, name, truth[name]) for name in ("ic_fraction", "ic_radius")]
+    return [named(check), f"{np.nanmedian(fit.ic_radius):.2f}", *(f"{x:.0%}" for x in shares)]
+
+
 def processed(seed):
-    """What smoothing and denoising do to the verdict."""
-    source, rows = simulator("mouse_heart"), []
-    gtab = cmm.read_scheme(source.SCHEME)
+    """What smoothing and denoising do, with the air and with everything but the tissue blanked."""
+    rows = []
     for effects in ([], ["exchange"]):
-        with tempfile.TemporaryDirectory() as folder:
-            truth = source.write(folder, effects, seed=seed, slices=slice(13, 20))
-            raw, tissue = image(Path(folder, "dwi.nii")), image(Path(folder, "tissue.nii.gz")) > 0
-        mask = ndimage.binary_erosion(truth["lv"], border_value=1)
+        raw, gtab, truth, tissue, mask = slab(seed, effects)
         versions = {
             "dipy_cmm_filter": butterworth_filter(raw, tissue, gtab=gtab),
             "plain Butterworth": butterworth_filter(raw, tissue),
@@ -103,16 +120,28 @@ def processed(seed):
             "interpolated": ndimage.shift(raw, (0.5, 0.5, 0, 0), order=1, mode="nearest"),
             "MP-PCA": np.moveaxis(denoise_frames(np.moveaxis(raw, 3, 0), False, 1), 0, 3),
         }
-        for label, data in versions.items():
-            options = {"noise_floor": 20}
-            if label == "MP-PCA":
-                options = measure_noise(data, gtab, mask=mask).options
-            fit, check, _ = checked(cmm.CylinderPancakeModel(gtab, **options), data, mask)
-            misses = [false_assurance(fit, n, truth[n]) for n in ("ic_fraction", "ic_radius")]
-            values = f"{np.nanmedian(fit.ic_radius):.2f}", *(f"{miss:.0%}" for miss in misses)
-            rows.append(["+".join(effects) or "none", label, named(check), dependent(fit), *values])
-    header = ["effect", "image", "named", "marked", "radius", "false assurance: fraction", "radius"]
-    print_table(header, rows)
+        if importlib.util.find_spec("sklearn"):
+            versions["Patch2Self"] = patch2self(raw, gtab.bvals)
+        for (label, whole), air in product(versions.items(), (True, False)):
+            data = whole if air else whole * tissue[..., None]
+            noise = measure_noise(data, gtab, mask=mask)
+            found = verdict(cmm.CylinderPancakeModel(gtab, **noise.options), data, mask, truth)
+            rows.append(["+".join(effects) or "none", label, air, f"{noise.floor:.1f}", *found])
+    print_table(["effect", "image", "air", "σ, of 20", *VERDICT], rows)
+
+
+def filtered(seed):
+    """dipy_cmm_filter, with the noise as the command measures it and with only the floor given."""
+    rows = []
+    tissues = (1 / 3, 7, 0.62), (0.2, 5, 0.75), (0.55, 9, 0.5)
+    for snr, (cutoff, radius, fraction) in product((25, 50, 100), tissues):
+        raw, gtab, truth, tissue, _ = slab(seed, snr=snr, radius=radius, fraction=fraction)
+        data, mask = butterworth_filter(raw, tissue, gtab=gtab, cutoff=cutoff), truth["lv"]
+        measured = measure_noise(data, gtab, mask=mask).options
+        for label, options in (("measured", measured), ("floor", {"noise_floor": 1000 / snr})):
+            found = verdict(cmm.CylinderPancakeModel(gtab, **options), data, mask, truth)
+            rows.append([snr, f"{cutoff:.2f}", radius, label, *found])
+    print_table(["SNR", "cutoff", "true radius", "noise", *VERDICT], rows)
 
 
 def cells(seed):
@@ -200,6 +229,15 @@ def real(seed):
     data = image(DATA / "heart_voxels" / "dwi.nii.gz")[:2]
     print(findings(checked(cmm.CylinderPancakeModel(gtab), data)[0], data)[0], end="\n\n")
 
+    folder = DATA / "cat_spinal_cord"
+    gtab = cmm.read_scheme(folder / "2D_qspace.scheme")
+    data, mask = image(folder / "dwi_2D.nii.gz"), image(folder / "mask.nii.gz") > 0
+    noise = measure_noise(data, gtab, mask=mask).options
+    model = cmm.CompartmentModel(gtab, ic=cmm.Cylinder(), ec=cmm.Zeppelin(), **noise)
+    fit, check, seconds = checked(model, data, mask)
+    print(f"Tested {', '.join(check.tested)} in {seconds:.1f} CPU s.")
+    print(findings(fit, data)[0], end="\n\n")
+
 
 def cost(seed):
     scan, rows = simulation.prostate_phantom((50, 50, 4), seed=seed), []
@@ -215,7 +253,7 @@ def cost(seed):
     print_table(["voxels", "named", "CPU s", "MB"], rows)
 
 
-_PARTS = heart, processed, cells, quiet, lesion, oscillating, real, cost
+_PARTS = heart, processed, filtered, cells, quiet, lesion, oscillating, real, cost
 PARTS = {part.__name__: part for part in _PARTS}
 
 if __name__ == "__main__":

@@ -293,8 +293,8 @@ def test_leaks_compete_with_other_causes_in_a_long_and_strong_acquisition():
         echo_time=np.repeat([0.03, 0.05, 0.08, 0.13], 140),
     )
     leaky = cmm.get_model("ball-sphere", gtab, exchange=True, bounds={"ic_radius": (1, 5)})
-    tissue = {"ic_fraction": np.full(8, 0.5), "ic_radius": 2, "ic_diffusivity": 1e-3}
-    signal = leaky.predict(tissue | {"ec_diffusivity": 1.5e-3, "exchange_rate": 8})
+    tissue = {"ic_fraction": np.full(8, 0.5), "ic_radius": 1.5, "ic_diffusivity": 1e-3}
+    signal = leaky.predict(tissue | {"ec_diffusivity": 1.5e-3, "exchange_rate": 2})
     data = add_rician_noise(signal, 0.005, seed=0)
     check = check_assumptions(cmm.get_model("ball-sphere", gtab).fit(data), data)
     assert check.failed == ("sealed_walls",)

@@ -12,8 +12,9 @@ from dipy_cmm.inference.assumptions import evidence
 from dipy_cmm.inference.assumptions.contest import Contest, Outcome
 from dipy_cmm.inference.assumptions.judge import FIRST_MARGIN
 from dipy_cmm.inference.assumptions.regions import Regions, draw_regions
-from dipy_cmm.inference.assumptions.rivals import Assumption, bounds_for_leaks, relaxed
+from dipy_cmm.inference.assumptions.rivals import Assumption, Bounds, bounds_for_leaks, relaxed
 from dipy_cmm.inference.assumptions.smoothing import find_smoothing
+from dipy_cmm.inference.assumptions.thinning import is_long
 from dipy_cmm.inference.assumptions.trials import Entry, Trials, without_faults
 from dipy_cmm.inference.attention.residuals import shell_score
 from dipy_cmm.inference.attention.sample import Sample, above_noise, shell_groups, voxels_at
@@ -170,8 +171,11 @@ def check_assumptions(
     chosen = chosen & (fit.maps["status"] & Status.ARTEFACT == 0)
     check = AssumptionCheck()
     if any(c.restricted for c in fit.model.compartments.values()) and np.any(chosen):
-        regions = draw_regions(fit, data, Region.of_mask(chosen), progress)
-        check = _judge(fit, data, regions, n_jobs, progress)
+        bounds = bounds_for_leaks(fit)
+        # Leaky walls are then slow, but each voxel has much to say.
+        few = bool(bounds) and is_long(fit.model)
+        regions = draw_regions(fit, data, Region.of_mask(chosen), progress, few=few)
+        check = _judge(fit, data, regions, bounds, n_jobs, progress)
     if mark:
         check.mark(fit)
     return check
@@ -181,6 +185,7 @@ def _judge(
     fit: CompartmentFit,
     data: NDArray,
     regions: Regions,
+    leak_bounds: Bounds,
     n_jobs: int,
     progress: bool,
 ) -> AssumptionCheck:
@@ -194,7 +199,7 @@ def _judge(
     plain = model.fit(signals, n_jobs=n_jobs, progress=False)
     trials = Trials(Sample(plain, signals), regions.labels[regions.drawn], n_jobs)
     smoothing = find_smoothing(fit, data, drawn)
-    contest = Contest(trials, regions, smoothing, bounds_for_leaks(fit), progress)
+    contest = Contest(trials, regions, smoothing, leak_bounds, progress)
     outcome = contest.outcome(spoiled=_is_spoiled(fit))
     tested = [each for each in contest.tested if each is not Assumption.BOUNDS]
     record: dict[str, Any] = {"tested": [each.value for each in tested], "failed": []}

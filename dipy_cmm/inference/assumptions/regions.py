@@ -23,8 +23,7 @@ _SMALLEST_KIND = 8
 _MOST_ALONE = 128  # a shorter list has a region for each voxel
 _ROUNDS = 6
 _DRAWN_VALUES, _DRAWN_VOXELS = 140_000, (80, 1024)
-# Leaky walls take a twentieth of a second in a voxel with this many, which also says much more.
-_VERY_MANY_MEASUREMENTS, _FEW_VOXELS = 1000, 40
+_FEW_VOXELS = 40
 _EVEN_SHARE = 0.6  # of the sample, which the kinds share alike; the rest goes by their sizes
 
 
@@ -36,8 +35,10 @@ class Regions(NamedTuple):
     drawn: NDArray[np.intp]
 
 
-def draw_regions(fit: CompartmentFit, data: NDArray, voxels: Region, progress: bool) -> Regions:
-    """Label `voxels`, and draw the sample. The same input always gives the same result."""
+def draw_regions(
+    fit: CompartmentFit, data: NDArray, voxels: Region, progress: bool, *, few: bool
+) -> Regions:
+    """Label `voxels`, and draw the sample, which may be of `few`. It is always the same one."""
     count, rng = len(voxels), np.random.default_rng(0)
     is_image = np.count_nonzero(np.greater(voxels.shape, 1)) > 1
     if count <= (2 * _SMALLEST_KIND if is_image else _MOST_ALONE):
@@ -45,7 +46,7 @@ def draw_regions(fit: CompartmentFit, data: NDArray, voxels: Region, progress: b
     features = _features(fit, data if is_image else None, voxels, rng, progress)
     labels = _kinds(_of_neighbours(features, voxels) if is_image else features)
     sizes, total = np.bincount(labels), np.clip(_DRAWN_VALUES // data.shape[-1], *_DRAWN_VOXELS)
-    total = _FEW_VOXELS if data.shape[-1] > _VERY_MANY_MEASUREMENTS else total
+    total = _FEW_VOXELS if few else total
     quotas = total * (_EVEN_SHARE / len(sizes) + (1 - _EVEN_SHARE) * sizes / count)
     drawn = [rng.permutation(np.flatnonzero(labels == k))[: int(n)] for k, n in enumerate(quotas)]
     return Regions(voxels, labels, np.sort(np.concatenate(drawn)))
