@@ -1,5 +1,7 @@
 """Show an acquisition as it was understood, and choose a part of it."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from dipy.core.gradients import GradientTable
 from numpy.typing import ArrayLike, NDArray
@@ -39,11 +41,9 @@ def acquisition_table(gtab: GradientTable) -> tuple[list[str], list[list[str]]]:
     reference, baselines = gtab.reference_mask, _baselines(gtab)
     shown = ~reference if not reference.all() else reference
     keys = timing_labels(gtab) * len(gtab) + baselines
-    distinct = np.unique(keys[shown])
     rows, sequences = [], []
-    for some in np.array_split(distinct, len(distinct) if len(distinct) <= _MAX_ROWS else 4):
-        members = shown & np.isin(keys, some)
-        sequences.append(sequence_name(gtab, int(members.argmax())) if len(some) == 1 else "")
+    for name, members in _table_rows(gtab, shown, keys):
+        sequences.append(name)
         times = (gtab.small_delta, gtab.big_delta, gtab.echo_time)
         rows.append(
             [
@@ -63,6 +63,29 @@ def acquisition_table(gtab: GradientTable) -> tuple[list[str], list[list[str]]]:
         for name, row in zip(sequences, rows, strict=True)
     ]
     return ["sequence", *header], named
+
+
+def _table_rows(gtab: PGSETable, shown: NDArray, keys: NDArray) -> Iterator[tuple[str, NDArray]]:
+    """Each row's sequence and measurements. Ranges never mix kinds of sequence."""
+    if len(np.unique(keys[shown])) <= _MAX_ROWS:
+        for key in np.unique(keys[shown]):
+            members = shown & (keys == key)
+            yield sequence_name(gtab, int(members.argmax())), members
+        return
+    kinds = {
+        "b-tensors": ~gtab.is_linear,
+        "waveforms": gtab.is_sampled,
+        "unknown shape": gtab.lacks_shape,
+        "oscillating": gtab.filled("cycles") > 0,
+        "stimulated": gtab.filled("mixing_time") > 0,
+    }
+    names = np.select([*kinds.values()], [*kinds], "")
+    present = np.unique(names[shown])
+    for name in present:
+        own = shown & (names == name)
+        distinct = np.unique(keys[own])
+        for some in np.array_split(distinct, np.clip(4 // len(present), 1, len(distinct))):
+            yield str(name), own & np.isin(keys, some)
 
 
 def describe(gtab: GradientTable) -> str:

@@ -18,11 +18,16 @@ def require_timing(space: ParameterSpace, gtab: PGSETable) -> None:
     """Raise if a compartment is restricted and the table does not give every waveform."""
     restricted = [type(c).__name__ for c in space.compartments.values() if c.restricted]
     if restricted and gtab.lacks_shape.any():
+        row = int(np.argmax(gtab.lacks_shape))
+        remedy = "the waveform itself (waveform_table, --waveform)"
+        if not gtab.is_linear.all():
+            remedy += ", with a file for each shape of b-tensor, the linear one included"
+        elif not gtab.filled("cycles")[row]:
+            remedy += ", or a cosine train's cycles and rise_time (--cycles, --rise_time)"
         raise InputError(
             f"{restricted[0]} depends on the shape of the gradient waveform. That of measurement "
-            f"{np.argmax(gtab.lacks_shape) + 1} is no pair of plain pulses, and is not given. "
-            "Give cycles and rise_time (--cycles, --rise_time) or the waveform itself "
-            "(waveform_table, --waveform). Gaussian models, such as zeppelin-ball, need neither."
+            f"{row + 1} is no pair of plain pulses, and is not given. Give {remedy}. Gaussian "
+            "models, such as zeppelin-ball, need no shape."
         )
     if restricted and not gtab.has_timing:
         raise InputError(

@@ -226,6 +226,95 @@ def test_a_column_of_sequences_tells_stimulated_echoes_from_spin_echoes():
     np.testing.assert_allclose(gtab.mixing_time, [0.02, 0.02, 0, 0])
 
 
+@pytest.mark.parametrize(
+    ("header", "value"),
+    [
+        ("Oscillation frequency (Hz)", "50"),
+        ("f_OGSE", "50"),
+        ("Frequency (1/s)", "50"),
+        ("No. of cycles", "2"),
+        ("OGSE cycles", "2"),
+    ],
+)
+def test_a_train_is_read_under_its_usual_headings(header, value):
+    assert cmm.read_scheme(table_with(header, ["0", value])).cycles.tolist() == [0, 0, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("N", ["0", "2"]),
+        ("lobes", ["1", "5"]),
+        ("is_ogse", ["FALSE", "TRUE"]),
+        ("series", ["0Hz", "50Hz"]),
+        ("sequence", ["M0", "M2"]),
+        ("sequence", ["monopolar", "motion compensated"]),
+        ("sequence", ["SDE", "DDE"]),
+        ("shape,cycles", ["square,0", "square,2"]),
+    ],
+)
+def test_no_other_sequence_passes_for_pulses(header, cells):
+    assert cmm.read_scheme(table_with(header, cells)).lacks_shape.tolist() == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [("Larmor frequency", ["400", "400"]), ("N", ["4", "6"]), ("method", ["echo planar"] * 2)],
+)
+def test_other_columns_declare_nothing(header, cells):
+    assert not cmm.read_scheme(table_with(header, cells)).lacks_shape.any()
+
+
+@pytest.mark.parametrize("option", [{"cycles": 2}, {"frequency": 50}, {"waveform": "lobe.txt"}])
+def test_one_shape_for_a_table_spares_the_rows_that_it_names_as_pulses(option):
+    np.savetxt("lobe.txt", np.sin(np.pi * TIME))
+    gtab = cmm.read_scheme(table_with("sequence", ["PGSE", "OGSE"]), **option)
+    assert not gtab.lacks_shape.any()
+    assert ((gtab.filled("cycles") > 0) | gtab.is_sampled)[[1, 3]].tolist() == [False, True]
+
+
+def test_a_row_that_is_named_as_pulses_is_no_train():
+    gtab = cmm.read_scheme(table_with("sequence,frequency", ["PGSE,9.4", "OGSE,50"]))
+    assert gtab.cycles.tolist() == [0, 0, 2, 2]
+    with pytest.raises(cmm.InputError, match="line 2: PGSE has cycles = 1"):
+        cmm.read_scheme(table_with("sequence,cycles", ["PGSE,1", "OGSE,3"]))
+
+
+@pytest.mark.parametrize(("hertz", "doubts"), [(52, 0), (37.5, 0), (17, 1), (3, 1)])
+def test_a_frequency_that_does_not_fit_the_train_is_doubted(hertz, doubts):
+    path = Path(table_with("frequency", ["0", str(hertz)]))
+    assert len(read_acquisition([path], {}, sidecars=[])[1].doubts) == doubts
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "shapes"),
+    [
+        ("b_delta", ["1", "0"], [1, 0]),
+        ("encoding", ["LTE", "STE"], [1, 0]),
+        ("b-tensor shape", ["planar", "spherical"], [-0.5, 0]),
+    ],
+)
+def test_direction_averaged_data_may_have_several_encodings(header, cells, shapes):
+    gtab = cmm.read_scheme(table_with(header, cells))
+    np.testing.assert_allclose(anisotropies(gtab.btens[[1, 3]]), shapes, atol=1e-9)
+    with pytest.raises(cmm.InputError, match="a file for each shape of b-tensor"):
+        cmm.BallSphereModel(gtab)
+
+
+def test_ste_alone_is_ambiguous():
+    with pytest.raises(cmm.InputError, match="line 4: STE could be"):
+        cmm.read_scheme(table_with("sequence", ["SE", "STE"]))
+    gtab = cmm.read_scheme(table_with("sequence,TM", ["SE,0", "STE,5"]))
+    assert gtab.is_linear.all()
+
+
+def test_a_summary_of_many_timings_keeps_trains_apart_from_pulses():
+    times = np.linspace(0.04, 0.2, 20)
+    gtab = cmm.pgse_table([900] * 20, small_delta=0.03, big_delta=times, cycles=[0, 2] * 10)
+    kinds = [line.split()[0] for line in describe(gtab).splitlines()[2:]]
+    assert kinds == ["pulses", "pulses", "oscillating", "oscillating"]
+
+
 def test_a_ramp_may_be_in_microseconds_beside_milliseconds():
     gtab = cmm.read_scheme(table_with("ramp", ["800", "800"]))
     np.testing.assert_allclose([gtab.rise_time[1], gtab.small_delta[1]], [8e-4, 0.01])

@@ -17,7 +17,8 @@ from dipy_cmm.acquisition.files.columns import (
 )
 from dipy_cmm.acquisition.files.conventions import FRAMES
 from dipy_cmm.acquisition.files.headers import column_name, named_columns
-from dipy_cmm.acquisition.files.sequences import declared_rows, gather_tensors, with_blanks_as_zero
+from dipy_cmm.acquisition.files.sequence_names import declare_rows, with_blanks_as_zero
+from dipy_cmm.acquisition.files.sequences import gather_tensors
 from dipy_cmm.acquisition.files.waveform_files import is_camino_waveform, read_camino_waveforms
 
 # Camino's formats have no column for these, so `write_scheme` keeps them in comments.
@@ -91,9 +92,9 @@ def read_columns(path: str | Path, remarks: Remarks) -> Columns:
         return {"bvals": _b_values(table)}
     if named and named.keys() >= set(layout or ()):
         columns = _columns(with_blanks_as_zero(table, named), named)
-        declared, labels = declared_rows(table, columns)
-        columns = declared | columns
-        ignored = [label for label in ignored if label not in map(repr, labels)]
+        read = declare_rows(table, columns, {index for index, _ in named.values()}, remarks)
+        labels = {repr(header[index][:40]) for header in table.headers for index in read}
+        ignored = [label for label in ignored if label not in labels]
         ignored += [f"{label[:40]!r} (empty)" for label in table.empty_columns]
         if ignored:
             remarks.note(f"Ignored these columns of {path}: {', '.join(ignored)}.")

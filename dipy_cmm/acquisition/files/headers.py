@@ -9,6 +9,8 @@ from dipy_cmm.acquisition.files.columns import TIMES
 from dipy_cmm.acquisition.files.sequences import TENSOR_NAMES
 from dipy_cmm.acquisition.files.units import B_UNITS, STRENGTH_UNITS, TIME_UNITS, plain_unit
 
+_COUNT = r"((n|no|nr|num|number)(of)?)?"
+_TRAIN = r"(ogse|osc(illat(ion|ing))?|grad(ient)?|mod(ulation)?|cos(ine)?)"
 # Column names, in lower case and with only their letters and digits.
 _NAMES = {
     **{axis: rf"(g|u|dir|bvecs?|grad)?{axis}" for axis in "xyz"},
@@ -20,11 +22,11 @@ _NAMES = {
     "delta": r"delta|δ",
     "echo_time": r"te|echotimes?(te)?",
     "averages": r"(n|num|numberof)?(averages|avgs?)|nex|nsa",
-    "cycles": r"(n|num|numberof)?(cyc(les?)?|periods?|osc(illations)?)",
-    "frequency": r"(ogse|osc)?freq(uency)?|fosc|f(?=(in)?k?hz)|hz",
-    "rise_time": r"t?(rise|ramp)(time)?",
+    "cycles": rf"{_COUNT}({_TRAIN}?(cyc(les?)?|periods?)(count|ogse)?|osc(illations)?)",
+    "frequency": rf"{_TRAIN}?freq(uency)?(ogse)?|f(osc|ogse)|f(?=(in)?k?hz)|hz",
+    "rise_time": r"(grad(ient)?)?t?(rise|ramp(up)?)(time|dur(ation)?)?",
     "plateau": r"tp(?=(in)?[mu]?s)|t?plateau|flattop",
-    "mixing_time": r"tm|t?mix(ing)?(time)?",
+    "mixing_time": r"(t|tau|τ)m|t?mix(ing)?(time|period)?|storagetime",
     "b_delta": r"bdelta|bshape",
     "unknown_shape": r"unknownshape",
     **TENSOR_NAMES,
@@ -44,6 +46,7 @@ _SPELLINGS = {
     "s/mm2": r"s(ec)?(per)?mm2|mm2s",
     "ms/um2": r"ms(ec)?(per)?um2|um2ms",
     "s/m2": r"s(ec)?(per)?m2",
+    "Hz": r"hz|hertz|1s|s1",
     "T/m": r"t(per)?m1?",
     "mT/m": r"mt(per)?m1?",
     "G/cm": r"g(auss)?(per)?cm1?",

@@ -32,6 +32,7 @@ from dipy_cmm.acquisition.files.sequences import (
     lobe_fields,
     scanner_matrices,
     sequence_fields,
+    shaped_rows,
     with_spherical_directions,
 )
 from dipy_cmm.acquisition.files.sources import Sources, gather_sources, given_column
@@ -236,7 +237,8 @@ def build_table(
     except InputError as error:
         raise InputError(f"{weighting(columns).source}: {error}") from None
     if "waveform" in columns:
-        gtab = with_waveforms(gtab, columns["waveform"].files, rows, remarks)
+        shaped = np.broadcast_to(shaped_rows(columns), count)[rows]
+        gtab = with_waveforms(gtab, columns["waveform"].files, rows, shaped, remarks)
     if frame and affine is not None:
         gtab = gtab.transformed(to_array_axes(frame, affine))
     zeroed = bvals[rows][(gtab.bvals == 0) & (bvals[rows] >= 1)]

@@ -1,29 +1,15 @@
 """Turn what files say of a sequence, beyond b, δ and Δ, into the table's fields."""
 
-import re
-from dataclasses import replace
-
 import numpy as np
 from numpy.typing import NDArray
 
 from dipy_cmm._support.errors import InputError
-from dipy_cmm._support.text import TextTable
 from dipy_cmm.acquisition.btensors import axial_tensors, shortest_turns, symmetry_axes
 from dipy_cmm.acquisition.files.columns import Column, Columns, Remarks
 from dipy_cmm.acquisition.table import REFERENCE_B
 from dipy_cmm.acquisition.validation import reference_limit
 from dipy_cmm.geometry.frames import unit
 
-# A sequence's name or type, by the column that it sets.
-_DECLARED = {
-    "unknown_shape": r"ogse|oscillat|trse|twice.?refoc|double.?spin.?echo|bipolar|waveform|fwf"
-    r"|b.?tensor|^\W*(t?cos(ine)?|sine?)\W*$",
-    "stimulated": r"stimulated|steam|pgste",
-}
-_SINE = r"(?<![a-z])t?sin(e|usoid\w*)?(?![a-z])"
-_NAME_COLUMN = r"(seq(uence)?|grad(ient)?|waveform|encoding|pulse)?(type|shape|name)?"
-# What is written in a column that only some of a table's sequences have.
-_NOT_APPLICABLE = re.compile(r"[-–—]*|n/?a|nan|none", re.IGNORECASE)
 # A table's columns of a b-matrix's elements, in the matrix's order.
 TENSOR_COLUMNS = ("bxx", "bxy", "bxz", "bxy", "byy", "byz", "bxz", "byz", "bzz")
 # md-dmri's six, whose last three are √2 times xy, xz and yz.
@@ -31,54 +17,6 @@ _PACKED_COLUMNS = ("bt1", "bt4", "bt5", "bt4", "bt2", "bt6", "bt5", "bt6", "bt3"
 TENSOR_NAMES = {name: f"{name}|b{name[2]}{name[1]}" for name in TENSOR_COLUMNS} | {
     name: name for name in _PACKED_COLUMNS
 }
-
-
-def declared_sequence(where: str, declared: object) -> Columns:
-    """What a sequence's name or type says: that it is no pair of pulses, or no spin echo."""
-    return {
-        name: Column(np.ones(1), where)
-        for name, pattern in _DECLARED.items()
-        if re.search(pattern, str(declared), re.IGNORECASE)
-    }
-
-
-def with_blanks_as_zero(table: TextTable, named: dict[str, tuple[int, str | None]]) -> TextTable:
-    """People leave out the cycles of a pulse, and the mixing time of a spin echo."""
-    own = {named[name][0] for name in named.keys() & {"cycles", "frequency", "mixing_time"}}
-    if not own:
-        return table
-    cells = [
-        [
-            "0" if i in own and _NOT_APPLICABLE.fullmatch(cell) else cell
-            for i, cell in enumerate(row)
-        ]
-        for row in table.cells
-    ]
-    return replace(table, cells=cells)
-
-
-def declared_rows(table: TextTable, columns: Columns) -> tuple[Columns, list[str]]:
-    """What a column of sequences' names adds to the other `columns`, and that column's label."""
-    trains = np.zeros(table.shape[0], dtype=bool)
-    for name in columns.keys() & {"cycles", "frequency"}:
-        trains |= columns[name].values > 0
-    found, labels = Columns(), []
-    for index, label in (item for header in table.headers for item in enumerate(header)):
-        letters = re.sub(r"[\W_]", "", label.lower())
-        if not letters or not re.fullmatch(_NAME_COLUMN, letters):
-            continue
-        cells = [row[index] for row in table.cells]
-        rows = {name: _matches(pattern, cells) for name, pattern in _DECLARED.items()}
-        # Cycles describe a cosine, but no other train.
-        rows["unknown_shape"] = rows["unknown_shape"] & ~trains | _matches(_SINE, cells)
-        for name in (name for name in rows if rows[name].any()):
-            found[name] = Column(rows[name] * 1.0, str(table.path), np.array(table.lines))
-            labels.append(label)
-    return found, labels
-
-
-def _matches(pattern: str, cells: list[str]) -> NDArray[np.bool_]:
-    return np.array([bool(re.search(pattern, cell, re.IGNORECASE)) for cell in cells])
 
 
 def gather_tensors(columns: Columns) -> None:
@@ -104,13 +42,10 @@ def lobe_fields(columns: Columns, seconds: dict[str, NDArray], remarks: Remarks)
         column = columns["frequency"]
         if "small_delta" not in seconds:
             raise InputError(f"{column.source} gives a frequency, which needs δ and Δ.")
-        cycles = _hertz(column) * seconds["small_delta"]
-        # Frequencies are rounded, and ramps lengthen a train.
-        halves = np.round(2 * cycles) / 2
-        is_near = np.isclose(cycles, halves, rtol=0.1 if "rise_time" in seconds else 0.02)
-        seconds["cycles"] = np.where(is_near, halves, cycles)
+        seconds["cycles"] = _cycles(column, _among_declared(columns, column), seconds, remarks)
     elif "cycles" in columns:
-        seconds["cycles"] = columns["cycles"].values
+        column = columns["cycles"]
+        seconds["cycles"] = column.values * _among_declared(columns, column)
         if "frequency" in columns and "small_delta" in seconds:
             _compare_frequency(columns, seconds["small_delta"], remarks)
     plateau = seconds.pop("plateau", None)
@@ -123,6 +58,34 @@ def lobe_fields(columns: Columns, seconds: dict[str, NDArray], remarks: Remarks)
                 f"The plateaus in {columns['plateau'].source} show that its δ spans both ramps. "
                 "Took one off, so that δ runs from the start of the rise to the start of the fall."
             )
+
+
+def shaped_rows(columns: Columns) -> NDArray[np.bool_]:
+    """The rows that a table names as other than pulses, or all if it names none."""
+    return columns["shaped"].values > 0 if "shaped" in columns else np.ones(1, dtype=bool)
+
+
+def _among_declared(columns: Columns, column: Column) -> NDArray[np.bool_]:
+    """One value for a whole table does not turn the rows that it names as pulses into trains."""
+    return shaped_rows(columns) if len(column) == 1 else np.ones(1, dtype=bool)
+
+
+def _cycles(
+    frequency: Column, rows: NDArray, seconds: dict[str, NDArray], remarks: Remarks
+) -> NDArray:
+    """The cycles within δ at a frequency, in those `rows` that may oscillate."""
+    hertz, length = np.broadcast_arrays(_hertz(frequency) * rows, seconds["small_delta"])
+    cycles = hertz * length
+    # Frequencies are rounded, and ramps lengthen a train.
+    halves = np.round(2 * cycles) / 2
+    is_near = np.isclose(cycles, halves, rtol=0.1 if "rise_time" in seconds else 0.02)
+    for row in np.flatnonzero(~np.isclose(cycles, halves, rtol=0.1))[:1].tolist():
+        remarks.doubt(
+            f"{frequency.where(row)}: {hertz[row]:.3g} Hz makes {cycles[row]:.2f} cycles within "
+            f"δ = {1e3 * length[row]:.4g} ms, but scanners play whole or half cycles. If δ is not "
+            "the length of the whole train, the fit is wrong. The frequency of a pulse must be 0."
+        )
+    return np.where(is_near, halves, cycles)
 
 
 def _hertz(column: Column) -> NDArray:
@@ -146,6 +109,8 @@ def _compare_frequency(columns: Columns, small_delta: NDArray, remarks: Remarks)
 
 def with_spherical_directions(columns: Columns, bvals: NDArray, vectors: NDArray) -> NDArray:
     """Spherical encoding needs no direction, and must not be taken for a derived trace image."""
+    if "bvecs" not in columns:  # the data is direction-averaged
+        return vectors
     bare = ~vectors.any(axis=1) & (bvals > REFERENCE_B)
     if "b_delta" in columns:
         return np.where((bare & (columns["b_delta"].values == 0))[:, None], [1.0, 0, 0], vectors)

@@ -9,7 +9,7 @@ from typing import Any
 from dipy_cmm._support.errors import InputError
 from dipy_cmm._support.text import read_text
 from dipy_cmm.acquisition.files.columns import Column, Columns, field_numbers
-from dipy_cmm.acquisition.files.sequences import declared_sequence
+from dipy_cmm.acquisition.files.sequence_names import declared_sequence
 from dipy_cmm.acquisition.files.vendors import read_agilent, read_bruker
 
 # Each quantity's keys, best first, and the unit that goes with the key.

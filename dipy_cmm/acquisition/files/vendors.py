@@ -22,7 +22,8 @@ from dipy_cmm.acquisition.files.columns import (
     Columns,
     field_numbers,
 )
-from dipy_cmm.acquisition.files.sequences import declared_sequence, trusted_matrices
+from dipy_cmm.acquisition.files.sequence_names import declared_sequence
+from dipy_cmm.acquisition.files.sequences import trusted_matrices
 from dipy_cmm.acquisition.table import MAX_MEASUREMENTS
 from dipy_cmm.geometry.frames import unit
 

@@ -89,12 +89,12 @@ def read_camino_waveforms(path: str | Path) -> Columns:
 
 
 def with_waveforms(
-    gtab: PGSETable, paths: Sequence[Path], rows: NDArray, remarks: Remarks
+    gtab: PGSETable, paths: Sequence[Path], rows: NDArray, shaped: NDArray, remarks: Remarks
 ) -> PGSETable:
     """Give a table the waveforms in some files. `rows` are its places among their measurements.
 
     A file of one normalised shape serves each measurement that has the same b-tensor shape, or
-    all of them if none is stated.
+    all of them if none is stated. Linear ones that are not `shaped` keep their pulses.
     """
     remarks.files += paths
     path = paths[0]
@@ -112,14 +112,17 @@ def with_waveforms(
             "--small_delta, and the time from its start to the second half's as --big_delta."
         )
     fields = {name: np.array(gtab.filled(name)) for name in _FIELDS}
-    weighted = ~gtab.reference_mask & (gtab.bvals > 0)
+    weighted = ~gtab.reference_mask & (gtab.bvals > 0) & (shaped | ~gtab.is_linear)
     served = np.zeros(len(gtab), dtype=bool)
     # A user may name both halves of a waveform.
     for files in dict.fromkeys(map(_pair, paths)):
         remarks.files += files
         own = _lay_shape(files, gtab, weighted, fields)
         if weighted.any() and not own.any():
-            raise InputError(f"No measurement has the b-tensor shape that {files[0]} gives.")
+            raise InputError(
+                f"No measurement has the b-tensor shape that {files[0]} gives. For linear "
+                "encoding, give a file with one column, or with zeros in the other two."
+            )
         if (own & served).any():
             raise InputError(
                 f"{files[0]} and another waveform both suit measurement "
