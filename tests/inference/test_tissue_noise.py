@@ -225,3 +225,11 @@ def test_zero_filling_is_not_taken_for_smoothing():
     data = magnitudes(CLEAN, 40, AVERAGES)
     data = signal.resample(signal.resample(data, 60, axis=0), 60, axis=1)
     assert not measure_noise(data, STATED, magnitude_averages=True).denoised
+
+
+def test_a_blur_widens_the_errors_at_a_lesions_edge():
+    blurred = ndimage.gaussian_filter(magnitudes(CLEAN, 3), (1, 1, 0, 0))
+    options = measure_noise(blurred, VERDICT, mask=MASK).options
+    edge = LESION & ~ndimage.binary_erosion(LESION, border_value=1)
+    assert np.median(options["sigma"][edge]) > 2 * np.median(options["sigma"][MASK])
+    assert np.ptp(options["noise_floor"]) < np.median(options["noise_floor"]) < 6

@@ -35,12 +35,17 @@ def allow_for_denoising(
     if estimate.kind == "raw" and estimate.pooled and not estimate.assumed:
         return estimate
     is_emptied = _has_empty_dimensions(estimate, sample)
-    if is_emptied and estimate.from_air and estimate.kind == "processed":
-        return _with_raw_sigma(estimate, estimate.floor, f"{estimate.n_voxels:,} voxels of air")
     # What a denoiser leaves says little of the volumes' noise.
     traces = find_traces(None if is_emptied else estimate.volume_sigma)
+    if is_emptied and estimate.from_air and estimate.kind == "processed":
+        found = _with_raw_sigma(estimate, estimate.floor, f"{estimate.n_voxels:,} voxels of air")
+        return replace(found, lost_detail=None if traces is None else traces.lost_detail)
     if traces is None or not (is_emptied or traces.is_smooth):
         return _without_traces(estimate) if is_emptied else estimate
+    return replace(_from_traces(estimate, traces, is_emptied), lost_detail=traces.lost_detail)
+
+
+def _from_traces(estimate: NoiseEstimate, traces: Traces, is_emptied: bool) -> NoiseEstimate:
     sigma, source = traces.sigma(), "what is left of the noise in the tissue"
     if estimate.kind == "real":
         note = f"{_DENOISED}. The fit takes its raw σ for {traces.spread:.4g}, from {source}."

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from dipy_cmm.acquisition.table import PGSETable
@@ -39,6 +40,8 @@ class NoiseEstimate:
         Whether a denoiser or a wide filter left residuals that understate a fit's errors.
     from_air : bool
         Whether it was measured in the background, and not in the tissue.
+    lost_detail : (...) ndarray or None
+        The error that smoothing adds to each voxel's signal. The fit's σ includes it.
     """
 
     kind: str
@@ -53,6 +56,7 @@ class NoiseEstimate:
     assumed: bool = False
     denoised: bool = False
     from_air: bool = False
+    lost_detail: NDArray | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -60,6 +64,8 @@ class NoiseEstimate:
         options: dict[str, Any] = {"volume_sigma": self.volume_sigma}
         if self.pooled:
             options["sigma"] = self._in_voxels(self.floor if self.kind == "raw" else self.spread)
+            if self.lost_detail is not None:
+                options["sigma"] = np.hypot(options["sigma"], self.lost_detail)
         if self.kind == "processed" or (self.kind == "raw" and not (self.pooled or self.assumed)):
             options["noise_floor"] = self._in_voxels(self.floor)
             options["volume_floor"] = self.volume_floor

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from dipy_cmm.acquisition.table import PGSETable
 from dipy_cmm.inference.noise.air import RAYLEIGH_MEAN, is_blank
+from dipy_cmm.inference.noise.lost_detail import lost_detail
 from dipy_cmm.inference.noise.narrowing import narrowing
 from dipy_cmm.inference.noise.samples import sampled_places
 from dipy_cmm.inference.noise.unused import FEWEST_VOLUMES, some_volumes, unused_directions
@@ -31,6 +32,9 @@ _SMOOTH, _SHARED = 0.3, 0.18
 _WHITE = 0.06  # in the second; a Gaussian of 0.45 voxels gives twice this
 # Zero-filling makes further neighbours correlate negatively. It lowers neither spread nor floor.
 _ZERO_FILLED = -0.1
+# Under a Gaussian, the correlation two voxels away is the fourth power of the nearest. Denoisers
+# that work on patches, and keep edges, leave more than this on top.
+_PATCHES = 0.1
 _NO_NOISE = 3e-4  # of the signal, in the weakest component
 # With few volumes, some signal reaches the unused directions. Unsmoothed noise fills them by at
 # most this much more than it does the weaker half of the components.
@@ -50,6 +54,7 @@ class Traces(NamedTuple):
     levels: NDArray  # some signals, on the scale of `ceiling`
     volume_floor: NDArray | None
     n_voxels: int
+    lost_detail: NDArray | None  # the error that the filter itself adds to each voxel
 
     def sigma(self) -> float:
         """That of magnitudes, whose spread narrows near the floor."""
@@ -110,7 +115,15 @@ def find_traces(
     levels = sample.rows * scale
     ceiling = _darkest(levels, around * scale) / RAYLEIGH_MEAN
     volume_floor = gains if magnitudes else None
-    return Traces(float(spread), ceiling, bool(is_smooth), levels[::8], volume_floor, len(own))
+    lost, (near_one, near_two) = None, correlations[correlations[:, 0].argmax(), :2]
+    if is_smooth and mask is not None and near_two < near_one**4 + _PATCHES:
+        # Under a Gaussian of width w, next neighbours correlate by exp(−1 / 4w²).
+        widths = np.zeros(data.ndim - 1)
+        widths[axes] = 0.5 / np.sqrt(-np.log(correlations[:, 0].clip(1e-9, 0.95)))
+        lost = lost_detail(data, gtab, mask, widths, sample.precision)
+    return Traces(
+        float(spread), ceiling, bool(is_smooth), levels[::8], volume_floor, len(own), lost
+    )
 
 
 def has_white_noise(data: NDArray, mask: NDArray) -> bool:
