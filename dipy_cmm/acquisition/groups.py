@@ -69,6 +69,8 @@ def sequence_name(gtab: PGSETable, row: int) -> str:
         words.append(f"{gtab.cycles[row] / gtab.small_delta[row]:.3g} Hz")
     elif gtab.lacks_shape[row] and not words:
         words.append("unknown shape")
+    elif not (words or gtab.has_timing or gtab.is_linear.all()):
+        words.append("linear")  # it has no Δ to go by
     if gtab.filled("mixing_time")[row]:
         words.append(f"TM {gtab.mixing_time[row] * 1e3:.4g} ms")
     return ", ".join(words)

@@ -17,7 +17,7 @@ from dipy_cmm import get_model, pgse_table, read_scheme, report
 from dipy_cmm._support.errors import InputError
 from dipy_cmm.inference import select_model
 from dipy_cmm.models.uncertainty import Mark
-from dipy_cmm.report.fit_charts import signal_chart
+from dipy_cmm.report.fit_charts import residual_chart, signal_chart
 from dipy_cmm.report.fit_maps import UNDETERMINED_COLOUR, central_plane
 from dipy_cmm.report.signal_curves import one_voxel
 from dipy_cmm.simulation import add_rician_noise, tumour_phantom
@@ -165,6 +165,28 @@ def test_the_fitted_curve_includes_the_noise_floor(ax, tumour, fit):
         drawn = line.get_ydata()
         drawn = np.sort(drawn[np.isfinite(drawn)])
         np.testing.assert_allclose(drawn, np.sort(expected * sigma / baseline), rtol=1e-3)
+
+
+def test_a_timing_of_one_measurement_shows_its_fit():
+    b = np.array([0, 500, 1000, 1500])
+    gtab = pgse_table(b, small_delta=0.001, big_delta=[0.002, 0.02, 0.04, 0.08], echo_time=0.1)
+    data = 100 * np.exp(-1e-3 * b) + [0, 0.1, -0.1, 0]
+    chart = signal_chart(one_voxel(get_model("ball", gtab).fit(data), data, ()), "")
+    line = next(trace for trace in chart["data"] if trace["name"] == "fitted")
+    for end in (0, 1):
+        np.testing.assert_allclose(line["y"][end::3], np.exp(-1e-3 * b), atol=0.01)
+    assert chart["layout"]["xaxis"]["ticktext"] == ["b=0", "20", "40", "80"]
+
+
+def test_encodings_without_timing_are_named_in_the_charts():
+    b = np.tile([0, 500, 1000], 2)
+    gtab = pgse_table(b, btens=np.repeat(["LTE", "STE"], 3))
+    data = 100 * np.exp(-1e-3 * b) + [0, 0.1, -0.1] * 2
+    voxel = one_voxel(get_model("ball", gtab).fit(data), data, ())
+    assert [trace["name"] for trace in residual_chart(voxel)["data"]] == ["linear", "spherical"]
+    axis = signal_chart(voxel, "")["layout"]["xaxis"]
+    assert axis["ticktext"] == ["linear", "spherical"]
+    assert "Δ" not in axis["title"]["text"]
 
 
 def test_plots_refuse_what_they_cannot_show(ax, tumour, fit):
