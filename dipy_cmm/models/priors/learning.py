@@ -25,7 +25,7 @@ from dipy_cmm.models.priors.update import LONGEST_STEP, improved
 
 # The last is kept for a small group, such as a lesion.
 _MOST_CLASSES = 5
-_N_STEPS, _MOST_LAST_STEPS = 3, 6
+_N_FIRST_STEPS, _N_STEPS, _MOST_LAST_STEPS = 4, 3, 6
 _LEAST_GAIN = 0.002  # in log evidence, for each voxel
 _LEARNED = slice(1, None)
 
@@ -59,10 +59,10 @@ class _Draft:
         gaussians, shares = mixture.gaussians(_LEARNED), mixture.shares[1:]
         return _engine.single.tally(self.sites, gaussians, self.parts, shares, flat)
 
-    def climbed(self) -> tuple[Self, Tally]:
+    def climbed(self, n_steps: int = _N_STEPS) -> tuple[Self, Tally]:
         """Toward the nearest maximum. Also returns the sums from which the last step was taken."""
         mixture = self.mixture
-        for _ in range(_N_STEPS):
+        for _ in range(n_steps):
             sums = self.tally(mixture)
             mixture = improved(mixture, sums)
         return replace(self, mixture=mixture), sums
@@ -100,7 +100,7 @@ def growing_mixtures(sample: Likelihoods) -> Iterator[Mixture]:
     first = flat.with_class(0.9, centre, bounded(spread / 16))
     # Noise may have put a voxel's optimum in the wrong valley, which it can leave here.
     sites, _ = sample.sites(first.gaussians(_LEARNED), SitePlan(first_is_flat=False))
-    best, _ = _Draft(sample, alone, first, sites, np.zeros(1, np.intp)).climbed()
+    best, _ = _Draft(sample, alone, first, sites, np.zeros(1, np.intp)).climbed(_N_FIRST_STEPS)
     yield best.mixture
     best, sums = best.renewed().climbed()
     yield best.mixture
