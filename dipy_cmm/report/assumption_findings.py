@@ -9,9 +9,12 @@ from dipy_cmm.inference.assumptions.check import SETTING
 from dipy_cmm.inference.assumptions.rivals import Assumption
 from dipy_cmm.inference.attention.case import Case
 from dipy_cmm.models.fit import CompartmentFit
+from dipy_cmm.models.uncertainty import Mark
 from dipy_cmm.report.finding import Cause, Finding
 from dipy_cmm.report.fit_summary import voxel_count
 
+# A value that is marked in a smaller share of the affected voxels gets its own count.
+_MOST = 0.9
 # What the rival has, and what it means if the data prefers that.
 _WORDS = {
     Assumption.SEALED_WALLS: ("leaky walls", "water crosses the cells' walls (exchange)"),
@@ -133,11 +136,18 @@ def _folder(record: Mapping[str, Any]) -> str:
         text += ", and marks the values that the other candidates would move"
     elif Assumption.SEALED_WALLS in relaxes:
         text += ", and marks any values that a spread of sizes would move"
+    if open_ := record.get("undetermined"):
+        shares = _listed([f"{name} in {share:.0%}" for name, share in open_.items()])
+        text += f". That fit asks more of the data, and leaves undetermined {shares} of the voxels"
     return f"{text}."
 
 
 def _marked(fit: CompartmentFit, record: Mapping[str, Any]) -> str:
-    names = [name for name in record["moved"] if name in fit.model.space.parameters]
+    names, marks = [], fit.flattened().marks
+    for name in (name for name in record["moved"] if name in fit.model.space.parameters):
+        count = int(np.count_nonzero(marks[name] & Mark.MODEL_DEPENDENT))
+        is_rarer = 0 < count < _MOST * record["voxels"]
+        names.append(name + f" (in {count:,})" * is_rarer)
     where = voxel_count(record["voxels"], record["judged"])
     if record["judged"] < np.count_nonzero(fit.flattened().fitted):
         where = where.replace("%)", "% of those judged)")

@@ -5,10 +5,12 @@ from typing import Any
 from dipy_cmm.models.model import CompartmentModel
 from dipy_cmm.models.robust import with_left_out
 from dipy_cmm.models.saving import amend_manifest
-from dipy_cmm.workflows.fit_pooled import POOLED
+from dipy_cmm.workflows.fit_pooled import POOLED, undetermined_shares
 from dipy_cmm.workflows.fit_study import Subject, notable_fits, subfolder
 
 EXTENDED = "extended"
+# The rise in the share of undetermined values from which extended/ comes with a warning.
+_MORE_UNDETERMINED = 0.25
 
 
 def judge_assumptions(subject: Subject) -> None:
@@ -32,6 +34,13 @@ def judge_assumptions(subject: Subject) -> None:
             check.mark_extended(extended)
             subject.save_further_fit(fit, EXTENDED, extended)
             check.record["folder"] = (own / EXTENDED).as_posix()
+            before, after = (undetermined_shares(each, where) for each in (fit, extended))
+            check.record["undetermined"] = {
+                name: share
+                for name, share in after.items()
+                if share > before.get(name, 0) + _MORE_UNDETERMINED
+                and name in check.record["fits"][0]["medians"]
+            }
         if check.tested and not check.failed:
             subject.say(f"{fit.model.name}: the data gives no reason to prefer a rival model.")
             saved = subject.outputs.folder / own

@@ -68,14 +68,19 @@ def pool(subject: Subject) -> None:
 
 def _most_undetermined(fit: CompartmentFit, where: NDArray | None) -> str | None:
     """The fraction or radius that is undetermined most often, if that is often enough."""
+    shares = undetermined_shares(fit, where)
+    name = max(shares, key=shares.__getitem__, default=None)
+    return name if name and shares[name] > _UNDETERMINED_SHARE else None
+
+
+def undetermined_shares(fit: CompartmentFit, where: NDArray | None) -> dict[str, float]:
+    """How often each fraction and radius is undetermined, unless the voxels are very few."""
     flat = fit.flattened()
     chosen = flat.fitted if where is None else flat.fitted & fit.maps.region.take(where)
     if np.count_nonzero(chosen) < _FEWEST_VOXELS:
-        return None
-    shares = {
-        name: flat.undetermined[name][chosen].mean()
+        return {}
+    return {
+        name: float(flat.undetermined[name][chosen].mean())
         for name, parameter in fit.model.parameters.items()
         if parameter.kind in (Kind.FRACTION, Kind.RADIUS)
     }
-    name = max(shares, key=shares.__getitem__, default=None)
-    return name if name and shares[name] > _UNDETERMINED_SHARE else None

@@ -359,3 +359,13 @@ def test_a_pooled_fit_is_marked_by_its_own_errors():
     assert is_dependent(plain, "ic_diffusivity").mean() < 0.7
     assert is_dependent(pooled, "ic_diffusivity").mean() > 0.9
     assert not is_dependent(pooled, "sigma").any()
+
+
+def test_a_value_that_moves_in_few_of_the_marked_voxels_has_its_own_count(unequal_t2):
+    whole, data, *_ = unequal_t2
+    fit = MODEL.fit(data)
+    marks = whole.maps.rows["ic_radius_marks"].copy()
+    marks[30:] = 0
+    fit.maps = whole.maps.with_rows({"ic_radius_marks": marks})
+    fit.settings.update(whole.settings)
+    assert "ic_fraction, ic_diffusivity, ic_radius (in 30), " in findings(fit, data)[0]

@@ -58,3 +58,17 @@ def test_what_is_known_of_one_t2_leaves_separate_ones_to_be_found(shell, tmp_pat
     write_scheme(model.gtab, tmp_path / "dwi.scheme")
     shell(FitFlow, f"dwi.nii.gz --baseline t2 {option} --sigma 6 --no_report --out_dir maps")
     assert np.median(cmm.load_fit("maps/extended").ic_t2) == pytest.approx(0.028, rel=0.1)
+
+
+def test_the_finding_says_what_the_extended_fit_leaves_open(shell, tmp_path, capsys):
+    b, times = np.tile([0, 1000, 2000, 3000], 3), np.repeat([0.015, 0.03, 0.045], 4)
+    gtab = cmm.pgse_table(b, small_delta=0.005, big_delta=times, echo_time=0.06)
+    tissue = {"ic_fraction": np.full((16, 16, 1), 0.5), "ic_radius": 6, "exchange_rate": 25}
+    tissue |= {"ic_diffusivity": 1.5e-3, "ec_diffusivity": 1.5e-3}
+    clean = cmm.BallSphereModel(gtab, exchange=True).predict(tissue, S0=1000)
+    save_map(tmp_path / "dwi.nii.gz", add_rician_noise(clean, 8, seed=0), np.eye(4))
+    write_scheme(gtab.replace(bvecs=np.eye(3)[[0] * 12]), tmp_path / "dwi.scheme")
+    words = "--model ball-sphere --fixed ic_diffusivity=1.5e-3 --sigma 8 --no_report"
+    shell(FitFlow, f"dwi.nii.gz dwi.scheme {words} --out_dir maps")
+    share = cmm.load_fit("maps/extended").undetermined["ic_fraction"].mean()
+    assert f"leaves undetermined ic_fraction in {share:.0%}" in capsys.readouterr().out
