@@ -259,7 +259,13 @@ def test_no_other_sequence_passes_for_pulses(header, cells):
 
 @pytest.mark.parametrize(
     ("header", "cells"),
-    [("Larmor frequency", ["400", "400"]), ("N", ["4", "6"]), ("method", ["echo planar"] * 2)],
+    [
+        ("Larmor frequency", ["400", "400"]),
+        ("N", ["4", "6"]),
+        ("method", ["echo planar"] * 2),
+        ("name", ["M2_short.nii", "M2_long.nii"]),
+        ("type", ["spherical mean"] * 2),
+    ],
 )
 def test_other_columns_declare_nothing(header, cells):
     assert not cmm.read_scheme(table_with(header, cells)).lacks_shape.any()

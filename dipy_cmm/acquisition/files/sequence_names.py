@@ -24,12 +24,13 @@ _DECLARED = {
 # In a sidecar, these could as well describe the read-out.
 _OTHER_SHAPES = (
     r"(motion|flow|vel(ocity)?|acc(el\w*)?).?comp|double.?(diff|pfg|puls)|[1-9][\d.]*.?hz|"
-    + _word(r"m[123](?!\d)|mcse|do?de|dpfg|[at]?cos(ine)?")
+    r"^\W*(m[123]\W?)+(se|comp\w*)?\W*$|"  # within a longer name, M2 may be a mouse
+    + _word(r"mcse|do?de|dpfg|[at]?cos(ine)?")
 )
 _SINE = _word(r"t?sin(e|usoid\w*)?")
 _SQUARE = r"square|swogse"
 _PULSES = r"pgs(t?e)|monopolar|" + _word(r"pulse[ds]?|sde")
-_PLANAR, _SPHERICAL, _STE = r"planar|" + _word("pte"), r"spherical", _word("ste")
+_PLANAR, _SPHERICAL, _STE = r"planar|" + _word("pte"), r"spherical(?!.?(mean|av))", _word("ste")
 _LINEAR = _word("lte|linear")
 _NAME_COLUMN = (
     r"(seq(uence)?|grad(ient)?|waveform|encoding|pulse|b?tensor|method|series|scan|acq(uisition)?)?"
