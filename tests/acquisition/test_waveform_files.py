@@ -206,7 +206,7 @@ def table_with(header, cells):
 
 
 @pytest.mark.parametrize("blank", ["", "-", "n/a", "NaN"])
-@pytest.mark.parametrize(("header", "value"), [("Ncyc", "2"), ("f_osc", "50")])
+@pytest.mark.parametrize(("header", "value"), [("Ncyc", "2"), ("f_osc", "50"), ("freq", "50 Hz")])
 def test_pulses_may_leave_their_cycles_blank(header, value, blank):
     assert cmm.read_scheme(table_with(header, [blank, value])).cycles.tolist() == [0, 0, 2, 2]
 

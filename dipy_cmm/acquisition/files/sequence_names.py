@@ -52,7 +52,7 @@ def declared_sequence(where: str, declared: object) -> Columns:
 
 
 def with_blanks_as_zero(table: TextTable, named: dict[str, tuple[int, str | None]]) -> TextTable:
-    """People leave out the cycles of a pulse, and the mixing time of a spin echo."""
+    """People leave out the cycles of a pulse and the mixing time of a spin echo, or add "Hz"."""
     own = {named[name][0] for name in named.keys() & {*_TRAINS, "mixing_time"}}
     if not own:
         return table
@@ -63,6 +63,10 @@ def with_blanks_as_zero(table: TextTable, named: dict[str, tuple[int, str | None
         ]
         for row in table.cells
     ]
+    if "frequency" in named and named["frequency"][1] != "kHz":
+        index = named["frequency"][0]
+        for row in cells:
+            row[index] = re.sub(r"(?i)(?<=\d) ?hz$", "", row[index])
     return replace(table, cells=cells)
 
 
