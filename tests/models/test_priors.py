@@ -324,3 +324,14 @@ def test_a_flat_class_that_takes_every_voxel_leaves_the_others_a_share():
     shares = improved(mixture, sums).shares
     assert shares.min() > 0
     assert shares.sum() == pytest.approx(1)
+
+
+def test_a_curved_valley_does_not_feign_precision():
+    b = np.linspace(0, 2900, 7)
+    timings = ({"small_delta": 0.02, "big_delta": big, "echo_time": 0.1} for big in (0.025, 0.07))
+    gtab = cmm.join_tables([cmm.pgse_table(b, **timing) for timing in timings])
+    model = cmm.get_model("impulsed", gtab, sigma=0.01)
+    truth = {"ic_fraction": 0.55, "ic_radius": 6, "ic_diffusivity": 1.5e-3, "ec_diffusivity": 12e-4}
+    data = add_rician_noise(np.tile(model.predict(truth), (1500, 1)), 0.01, seed=0)
+    fit = model.fit(data, prior="learned")
+    assert min(covered(fit, name, truth) for name in truth) > 0.6

@@ -95,7 +95,9 @@ def growing_mixtures(sample: Likelihoods) -> Iterator[Mixture]:
     flat = Mixture.flat(size)
     sites, _ = sample.sites(flat.gaussians(), SitePlan())
     alone = _engine.single.combine(sites, flat.gaussians(), roughly=True)
-    centre, spread = moments(alone, 0, np.ones(count))
+    _, spread = moments(alone, 0, np.ones(count))
+    # Along a valley, the posteriors' mean would only repeat the middle of the bounds.
+    centre = np.median(sample.optima.positions, axis=0)
     # Over a narrow class the signal is nearly linear, so it is safer to widen than to shrink.
     first = flat.with_class(0.9, centre, bounded(spread / 16))
     # Noise may have put a voxel's optimum in the wrong valley, which it can leave here.

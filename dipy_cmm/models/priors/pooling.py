@@ -21,6 +21,7 @@ from dipy_cmm.models.priors.mixture import Mixture, posteriors
 from dipy_cmm.models.priors.noise import NoiseLaw, Optima
 from dipy_cmm.models.priors.stated import Stated, checked_statement, under_prior
 from dipy_cmm.models.priors.summary import summarise
+from dipy_cmm.models.priors.valleys import shared_errors
 from dipy_cmm.models.space import ParameterSpace
 from dipy_cmm.models.voxels import Voxels
 
@@ -52,6 +53,7 @@ class Pooler:
     estimator: Estimator
     noise: NoiseLaw
     mixture: Mixture
+    shared_errors: NDArray
     plan: SitePlan
 
     def messages(self, batch: Batch, _flat_index: NDArray, *optima: NDArray) -> dict[str, NDArray]:
@@ -66,7 +68,8 @@ class Pooler:
         own, points = voxels.sites(self.mixture.gaussians(), self.plan)
         sites = spatial.with_heard(own, spatial.Heard(*heard)) if heard else own
         with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-            return summarise(self.estimator, batch, own, posteriors(sites, self.mixture), points)
+            found = posteriors(sites, self.mixture)
+            return summarise(self.estimator, batch, own, found, points, self.shared_errors)
 
 
 def fit_with_prior(
@@ -78,7 +81,8 @@ def fit_with_prior(
         return f"{doing} {progress}" if progress else None
 
     space = estimator.space
-    pooler = Pooler(estimator, NoiseLaw(), Mixture.flat(len(space.free)), _ONE_CLASS)
+    flat = Mixture.flat(len(space.free))
+    pooler = Pooler(estimator, NoiseLaw(), flat, flat.errors, _ONE_CLASS)
     if not isinstance(prior, str):
         fit = partial(under_prior, partial(_fit_alone, pooler), prior, space)
         return voxels.gather(fit, progress=label("Fitting"), **parallel)
@@ -110,9 +114,11 @@ def _fit_alone(pooler: Pooler, batch: Batch, flat_index: NDArray) -> dict[str, N
 
 def _learn(estimator: Estimator, batch: Batch, optima: Optima, progress: str | None) -> Pooler:
     noise = NoiseLaw.learn(estimator, batch, optima)
-    steps = growing_mixtures(noise.likelihoods(estimator, batch, optima))
+    sample = noise.likelihoods(estimator, batch, optima)
+    steps = growing_mixtures(sample)
     *_, learned = with_progress(steps, progress) if progress else steps
-    return Pooler(estimator, noise, cautious(learned, len(batch.data)), SitePlan())
+    mixture = cautious(learned, len(sample))
+    return Pooler(estimator, noise, mixture, shared_errors(mixture, sample), SitePlan())
 
 
 def _sample(estimator: Estimator, voxels: Voxels, optima: Optima) -> NDArray[np.intp]:

@@ -21,11 +21,20 @@ _WIDEST_BETA = 1 / (9 * 0.7)
 
 
 def summarise(
-    estimator: Estimator, batch: Batch, own: Sites, found: Posteriors, points: Points
+    estimator: Estimator,
+    batch: Batch,
+    own: Sites,
+    found: Posteriors,
+    points: Points,
+    shared_errors: NDArray,
 ) -> dict[str, NDArray]:
-    """Every array of a `CompartmentFit`. The `own` sites hold nothing from other voxels."""
+    """Every array of a `CompartmentFit`.
+
+    The `own` sites hold nothing from other voxels. `shared_errors` has a covariance for each class.
+    """
     space = estimator.space
     positions, covariance, within = _moments(found)
+    covariance += shared_errors.T @ found.memberships.T
     slots = _placed(estimator.layout, batch, positions)
     alone = _covariance_alone(own, found.memberships, positions, batch, slots)
     values, ranges = space.named(slots) | space.derived_values(slots), _ranges(space, batch)
