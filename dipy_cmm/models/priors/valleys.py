@@ -23,9 +23,11 @@ def shared_errors(mixture: Mixture, sample: Likelihoods) -> NDArray:
     few = sample[np.linspace(0, len(sample) - 1, _PROBED_VOXELS).astype(int)]
     plan = SitePlan(most_steps=0, starts=np.tile(means, (len(few), 1, 1)), first_is_flat=False)
     sites, _ = few.sites(Gaussians(means, np.tile(1e6 * identity, (len(means), 1, 1))), plan)
+    values, vectors = np.linalg.eigh(np.nan_to_num(sites.information).mean(axis=0))
     # The steep power leaves alone a direction that one voxel determines even a little better.
-    errors = matrix_function(
-        np.nan_to_num(sites.information).mean(axis=0),
-        lambda values: _ANYWHERE / (1 + (abs(values) / _LEAST_INFORMATION) ** 7),
-    )
+    openness = 1 / (1 + (abs(values) / _LEAST_INFORMATION) ** 7)
+    errors = _ANYWHERE * (vectors * openness[:, None]) @ vectors.mT
+    # Further on, the valley may bend toward any position whose optima gather at both bounds.
+    scatter = sample.optima.positions.var(axis=0)
+    errors += openness.max(axis=1)[:, None, None] * np.diag(scatter * (scatter > _ANYWHERE))
     return np.concatenate([0 * errors[:1], errors])
