@@ -12,7 +12,7 @@ cdef enum:
 
 cdef struct Parts:
     vec apparent[PARTS]
-    vec growth[PARTS]
+    vec growth[PARTS]  # the last three are doubled, for `quadratic_form`
 
 
 cdef inline bint turns(const Row* row) noexcept nogil:
@@ -32,7 +32,7 @@ cdef inline void look_up_parts(Parts* parts, Restriction* wall, const real* tabl
     for p in range(PARTS):
         look_up(wall, table, first + p)
         parts.apparent[p] = wall.apparent
-        parts.growth[p] = wall.growth
+        parts.growth[p] = wall.growth * <real>(1 + (p >= 3))
 
 
 cdef inline void to_own_axes(const real* axes, const vec* u, vec* v) noexcept nogil:
@@ -53,8 +53,8 @@ cdef inline vec trace(const vec* parts) noexcept nogil:
 
 
 cdef inline vec quadratic_form(const vec* parts, const vec* v) noexcept nogil:
-    return (v[0] * (parts[0] * v[0] + (2 * parts[5]) * v[1] + (2 * parts[4]) * v[2])
-            + v[1] * (parts[1] * v[1] + (2 * parts[3]) * v[2]) + v[2] * (parts[2] * v[2]))
+    return (v[0] * (parts[0] * v[0] + parts[5] * v[1] + parts[4] * v[2])
+            + v[1] * (parts[1] * v[1] + parts[3] * v[2]) + v[2] * (parts[2] * v[2]))
 
 
 cdef inline void multiply_parts(const vec* parts, const vec* v, vec* product) noexcept nogil:
