@@ -10,7 +10,7 @@ them far too thin. So the last expansion, which settles the spreads, is not stif
 then move only a little.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -59,13 +59,16 @@ class _Draft:
         gaussians, shares = mixture.gaussians(_LEARNED), mixture.shares[1:]
         return _engine.single.tally(self.sites, gaussians, self.parts, shares, flat)
 
-    def climbed(self, n_steps: int = _N_STEPS) -> tuple[Self, Tally]:
-        """Toward the nearest maximum. Also returns the sums from which the last step was taken."""
-        mixture = self.mixture
+    def climbed(self, n_steps: int) -> Self:
+        """Toward the nearest maximum."""
+        draft = self
         for _ in range(n_steps):
-            sums = self.tally(mixture)
-            mixture = improved(mixture, sums)
-        return replace(self, mixture=mixture), sums
+            draft = draft.stepped(draft.tally(draft.mixture))
+        return draft
+
+    def stepped(self, sums: Tally) -> Self:
+        """One step on, given the draft's own tally."""
+        return replace(self, mixture=improved(self.mixture, sums))
 
     def loosened(self) -> Mixture:
         """Let the spreads grow while that clearly helps. Smaller gains are the sites' errors."""
@@ -102,21 +105,30 @@ def growing_mixtures(sample: Likelihoods) -> Iterator[Mixture]:
     first = flat.with_class(0.9, centre, bounded(spread / 16))
     # Noise may have put a voxel's optimum in the wrong valley, which it can leave here.
     sites, _ = sample.sites(first.gaussians(_LEARNED), SitePlan(first_is_flat=False))
-    best, _ = _Draft(sample, alone, first, sites, np.zeros(1, np.intp)).climbed(_N_FIRST_STEPS)
+    best = _Draft(sample, alone, first, sites, np.zeros(1, np.intp)).climbed(_N_FIRST_STEPS)
     yield best.mixture
-    best, sums = best.renewed().climbed()
+    best = _with_all_classes(best.renewed())
     yield best.mixture
-    while len(best.parts) < _MOST_CLASSES:
-        for candidate, price in _candidates(best, sums):
-            grown, grown_sums = candidate.climbed()
-            if np.sum(grown_sums.log_evidence - sums.log_evidence) > price:
-                best, sums = grown, grown_sums
-                break
-        else:
-            break
-    best, _ = best.renewed().climbed()
+    best = best.renewed().climbed(_N_STEPS)
     yield best.mixture
     yield best.renewed(stiffened=False).loosened()
+
+
+def _with_all_classes(draft: _Draft) -> _Draft:
+    """Climb, and add classes for as long as one is worth its price."""
+    candidates: Iterable[tuple[_Draft, float]] = [(draft, 0.0)]
+    reached = -np.inf
+    while True:
+        for candidate, price in candidates:
+            # Only a winner takes its last step.
+            grown = candidate.climbed(_N_STEPS - 1)
+            sums = grown.tally(grown.mixture)
+            if sums.log_evidence.sum() > reached + price:
+                draft, reached = grown.stepped(sums), sums.log_evidence.sum()
+                break
+        else:
+            return draft
+        candidates = _candidates(draft, sums) if len(draft.parts) < _MOST_CLASSES else ()
 
 
 def _candidates(draft: _Draft, sums: Tally) -> Iterator[tuple[_Draft, float]]:

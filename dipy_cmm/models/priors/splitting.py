@@ -26,12 +26,15 @@ def best_cut(means: NDArray, memberships: NDArray, precision: NDArray) -> Cut:
     1989). Heavy tails count for nothing, since unequal noise causes them too.
     """
     size = memberships.sum()
+    no_cut = Cut(0.0, np.zeros(len(means), dtype=bool))
+    if size < _FEWEST_VOXELS:
+        return no_cut
     weights = memberships / size
     offsets = np.linalg.cholesky(precision).T @ (means - weights @ means).T
     clarity, axes = np.linalg.eigh(offsets * weights @ offsets.T)
     clear = clarity > _CLEAR_SHARE
-    if not clear.any() or size < _FEWEST_VOXELS:
-        return Cut(0.0, np.zeros(len(means), dtype=bool))
+    if not clear.any():
+        return no_cut
     white = (axes[:, clear] / np.sqrt(clarity[clear])).T @ offsets
     weighted = white * (np.square(white).sum(axis=0) * weights)
     skew, peaks = weighted.sum(axis=1), np.linalg.eigh(weighted @ white.T)[1]

@@ -34,7 +34,7 @@ def summarise(
     """
     space = estimator.space
     positions, covariance, within = _moments(found)
-    covariance += shared_errors.T @ found.memberships.T
+    covariance += np.einsum("vk,kij->ijv", found.memberships, shared_errors)
     slots = _placed(estimator.layout, batch, positions)
     alone = _covariance_alone(own, found.memberships, positions, batch, slots)
     values, ranges = space.named(slots) | space.derived_values(slots), _ranges(space, batch)
@@ -142,6 +142,8 @@ def _ranges(space: ParameterSpace, batch: Batch) -> dict[str, tuple[NDArray, NDA
 
 def _interval(value: NDArray, error: NDArray, low: NDArray, high: NDArray) -> tuple[NDArray, ...]:
     """Of the Beta distribution with this mean and error, or the log-normal if the range is open."""
+    if not error.any():
+        return value.copy(), value.copy()
     below, z = np.maximum(value - low, 1e-100), _QUANTILE_95
     if np.isinf(high).all():
         factor = np.exp(np.minimum(z * np.sqrt(np.log1p((error / below) ** 2)), 50))

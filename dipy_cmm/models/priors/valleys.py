@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipy_cmm._engine.layout import Gaussians, SitePlan
-from dipy_cmm.models.priors.mixture import Likelihoods, Mixture, matrix_function
+from dipy_cmm.models.priors.mixture import Likelihoods, Mixture
 
 _PROBED_VOXELS = 16
-_LEAST_INFORMATION = 0.9
+_LEAST_INFORMATION = 1.0
 _ANYWHERE = 1 / 12  # the variance of a uniform position
 
 
@@ -24,10 +24,9 @@ def shared_errors(mixture: Mixture, sample: Likelihoods) -> NDArray:
     plan = SitePlan(most_steps=0, starts=np.tile(means, (len(few), 1, 1)), first_is_flat=False)
     sites, _ = few.sites(Gaussians(means, np.tile(1e6 * identity, (len(means), 1, 1))), plan)
     values, vectors = np.linalg.eigh(np.nan_to_num(sites.information).mean(axis=0))
-    # The steep power leaves alone a direction that one voxel determines even a little better.
-    openness = 1 / (1 + (abs(values) / _LEAST_INFORMATION) ** 7)
-    errors = _ANYWHERE * (vectors * openness[:, None]) @ vectors.mT
+    is_open = values < _LEAST_INFORMATION
+    errors = _ANYWHERE * (vectors * is_open[:, None]) @ vectors.mT
     # Further on, the valley may bend toward any position whose optima gather at both bounds.
     scatter = sample.optima.positions.var(axis=0)
-    errors += openness.max(axis=1)[:, None, None] * np.diag(scatter * (scatter > _ANYWHERE))
+    errors[is_open.any(axis=1)] += np.diag(scatter * (scatter > _ANYWHERE))
     return np.concatenate([0 * errors[:1], errors])
