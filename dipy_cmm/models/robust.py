@@ -21,6 +21,7 @@ from dipy_cmm.models.voxels import SAMPLES_PER_CHUNK, Voxels, checked_data, opti
 # The share of clean voxels that may lose a measurement by chance.
 _FALSE_ALARMS = 0.002
 _ROUNDS = 4
+_CHUNKS_PER_REFIT = 64  # a refit copies its voxels
 # A shell is crowded by this many outliers, at this many times their rate elsewhere.
 _CROWD, _CROWDING = 4, 5
 _VOXELS_PER_SLICE, _LEAST_SNR = 400, 5
@@ -43,8 +44,8 @@ def fit_robustly(
     voxels = Voxels(data, mask, len(model.gtab), judge.options, judge.space)
     left_out, frames = _Trial(fit, voxels, search).run()
     record = {
-        LEFT_OUT_BITS: np.packbits(left_out, axis=1),
-        "outliers": left_out.sum(axis=1, dtype=np.int32),
+        LEFT_OUT_BITS: left_out,
+        "outliers": np.bitwise_count(left_out).sum(axis=1, dtype=np.int32),
     }
     fit.maps = fit.maps.with_rows(record)
     fit.settings |= {
@@ -108,7 +109,8 @@ class _Trial:
         is_image = len(fit.shape) == 3
         self.n_slices = fit.shape[2] if is_image else 1
         self.slices = region.flat_index % max(self.n_slices, 1)
-        self.outlying = np.zeros((len(region), len(self.gtab)), dtype=bool)
+        # Packed in bits, as bytes would be a quarter of the scan's size.
+        self.outlying = np.zeros((len(region), -(-len(self.gtab) // 8)), dtype=np.uint8)
         self.sample = self._sample()
         self.residuals = np.full((len(self.sample), len(self.gtab)), np.nan, np.float32)
         self.signals = self.residuals.copy()
@@ -117,8 +119,8 @@ class _Trial:
         unknowns = fit.model.n_parameters - fit.model.options.sigma_free
         self.least_kept = max(_LEAST_KEPT * len(self.gtab), unknowns + _LEAST_FREEDOM)
 
-    def run(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """The (voxels, N) measurements and the (slices, N) frames that were left out."""
+    def run(self) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
+        """The bits of each voxel's measurements, and the (slices, N) frames that were left out."""
         left_out, rows = np.zeros_like(self.outlying), np.flatnonzero(self.flat.fitted)
         frames = np.zeros((self.n_slices, len(self.gtab)), dtype=bool)
         is_fitted, step = self.flat.fitted, max(SAMPLES_PER_CHUNK // len(self.gtab), 1)
@@ -130,14 +132,20 @@ class _Trial:
             earlier, frames = frames, self._frames()
             pending = (earlier != frames).any(axis=1)[self.slices] & is_fitted
             pending[rows] |= (self.outlying[rows] != left_out[rows]).any(axis=1)
-            rows = np.flatnonzero(pending)
-            verdict = self._verdict(rows, frames[self.slices[rows]], spare[rows])
-            changed = (verdict != left_out[rows]).any(axis=1)
-            left_out[rows], rows = verdict, rows[changed]
+            rows, before = np.flatnonzero(pending), left_out.copy()
+            for part in slices(len(rows), step):
+                own = rows[part]
+                verdict = self._verdict(own, frames[self.slices[own]], spare[own])
+                left_out[own] = np.packbits(verdict, axis=1)
+            rows = np.flatnonzero((left_out != before).any(axis=1))
             if not len(rows):
                 break
-            self._refit(rows, left_out[rows])
+            for part in slices(len(rows), _CHUNKS_PER_REFIT * step):
+                self._refit(rows[part], self._unpacked(left_out[rows[part]]))
         return left_out, frames
+
+    def _unpacked(self, bits: NDArray[np.uint8]) -> NDArray[np.bool_]:
+        return np.unpackbits(bits, axis=1, count=len(self.gtab)).view(bool)
 
     def _sample(self) -> NDArray[np.intp]:
         """The rising rows, a few hundred in each slice, that speak for its frames."""
@@ -165,7 +173,7 @@ class _Trial:
         found[many] &= ~self._crowded(found[many] & (expected.data[many] > expected.mean[many]))
         distances = abs(expected.data[many] - expected.mean[many])
         found[many] = self._without_the_dragged(found[many], distances)
-        self.outlying[rows] = found
+        self.outlying[rows] = np.packbits(found, axis=1)
         _, own, places = np.intersect1d(rows, self.sample, assume_unique=True, return_indices=True)
         data, mean, spread = (part[own] for part in expected[:3])
         # In noise-free data, rounding is all that is left.
@@ -203,7 +211,7 @@ class _Trial:
 
     def _verdict(self, rows: NDArray, frames: NDArray, spare: NDArray) -> NDArray[np.bool_]:
         """What these voxels leave out: all that is outlying, if they can spare it."""
-        verdict = self.outlying[rows] | frames
+        verdict = self._unpacked(self.outlying[rows]) | frames
         for references in self.references:
             lost = np.flatnonzero(verdict[:, references].all(axis=1))
             verdict[np.ix_(lost, references)] = frames[np.ix_(lost, references)]
