@@ -36,6 +36,18 @@ def test_clean_voxels_keep_their_plain_fit():
     assert not plain.left_out.any()
 
 
+def test_judging_a_few_voxels_at_a_time_changes_nothing(monkeypatch):
+    signal = SIGNAL.copy()
+    signal[..., B0[2]] *= 0.7
+    data = noisy(signal)
+    whole = MODEL.fit(data, robust=True)
+    monkeypatch.setattr("dipy_cmm.models.robust.SAMPLES_PER_CHUNK", len(GTAB))
+    pieces = MODEL.fit(data, robust=True)
+    assert whole.left_out[..., B0[2]].all()
+    assert np.array_equal(pieces.left_out, whole.left_out)
+    assert np.array_equal(pieces.ic_radius, whole.ic_radius)
+
+
 @settings(max_examples=8, deadline=None, derandomize=True)
 @given(st.sets(st.integers(0, len(GTAB) - 1), min_size=1, max_size=12))
 def test_a_voxel_is_fitted_as_if_its_spikes_were_missing(spikes):
