@@ -210,4 +210,4 @@ def _missing(model: SignalModel, gtab: PGSETable, names: list[str]) -> str:
         return " and ".join(needs)
     if len(set(zip(model.groups, gtab.bvals, strict=True))) == model.groups.max() + 1:
         return "a b=0 measurement or a second b-value at each echo time"
-    return f"more b-values{' or diffusion times' * has_radius} (it has {n_shells} above 0)"
+    return f"more b-values (it has {n_shells} above 0){' or diffusion times' * has_radius}"
