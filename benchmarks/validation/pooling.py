@@ -14,6 +14,7 @@ from scipy import stats
 import dipy_cmm as cmm
 from dipy_cmm import _engine
 from dipy_cmm.simulation import add_rician_noise
+from dipy_cmm.simulation.prostate import verdict_protocol
 
 PRIORS = ("learned", "spatial")
 LESION_5_MM = 2.5 / 26  # its radius, over half of the field of view
@@ -185,6 +186,47 @@ def tumours(seeds=range(100, 112)):
     )
 
 
+def pulsed_protocols():
+    def at_times(b, small, bigs):
+        timings = ({"small_delta": small, "big_delta": big, "echo_time": 0.1} for big in bigs)
+        return cmm.join_tables([cmm.pgse_table(b, **timing) for timing in timings])
+
+    return [
+        at_times([0, 400, 800, 1200, 1600, 2200, 2900], 0.02, (0.025, 0.07)),
+        at_times([0, 500, 1000, 1500, 2000, 3000], 0.012, (0.02, 0.04, 0.08)),
+        verdict_protocol(),
+        cmm.breast_protocol(),
+    ]
+
+
+def valleys(count=200, seed=41):
+    rng, found = np.random.default_rng(seed), {}
+    models = [cmm.get_model("ball-sphere", gtab) for gtab in pulsed_protocols()]
+    ranges = {"ic_fraction": (0.25, 0.7), "ic_radius": (3, 11)}
+    ranges |= dict.fromkeys(("ic_diffusivity", "ec_diffusivity"), (0.6e-3, 2.2e-3))
+    for model in models * (count // len(models)):
+        size, snr = rng.choice([400, 2000]), rng.choice([20, 40, 100, 250])
+        spread, truth = rng.choice([0, 0.04, 0.1, 0.2]), {}
+        for name, span in ranges.items():
+            values = rng.uniform(*span) * rng.lognormal(0, spread, size)
+            truth[name] = values.clip(max=0.97 * model.parameters[name].bounds[1])
+        sigma = 1 / snr / np.sqrt(model.gtab.averages)
+        fit = model.fit(add_rician_noise(model.predict(truth), sigma, seed=rng), prior="learned")
+        for name, values in truth.items():
+            (low, high), is_marked = fit.interval(name), fit.marks[name] > 0
+            is_false = ~is_marked & ((values < low) | (high < values))
+            found.setdefault(name, []).append((is_false.mean(), is_marked.mean()))
+    rows = [
+        [name, f"{false.mean():.1%}", np.sum(false > 0.5), f"{marked.mean():.0%}"]
+        for name, (false, marked) in ((name, np.transpose(runs)) for name, runs in found.items())
+    ]
+    return captioned(
+        f"""The learned prior with ball-sphere on four protocols of pulses alone, which hardly tell
+        a radius from the diffusivity in the cells: {count} random tumours at SNR 20 to 250.""",
+        table(["Parameter", "False assurance", "Tumours with over 50%", "Marked"], rows),
+    )
+
+
 def heart():
     model, data, truth = heart_scan(20, slice(8, 20))
     plain, rows = model.fit(data, truth["lv"]), []
@@ -259,7 +301,7 @@ def spinal_cord():
 
 
 def simulated():
-    return "\n".join(part() for part in (prostates, lesions, tumours, heart))
+    return "\n".join(part() for part in (prostates, lesions, tumours, valleys, heart))
 
 
 def real():
