@@ -352,7 +352,7 @@ def test_a_sealed_organ_does_not_clear_a_lesion_that_favours_leaks():
 
 def test_a_pooled_fit_is_marked_by_its_own_errors():
     model = MODEL.with_options(sigma=0.1)
-    data = noisy(with_t2(19), (20, 20), 0.1)
+    data = noisy(with_t2(30), (20, 20), 0.1)
     plain, pooled = model.fit(data), model.fit(data, prior="learned")
     check_assumptions(plain, data).mark(pooled)
     assert np.median(pooled.ic_diffusivity) < 0.95 * HEART["ic_diffusivity"]
