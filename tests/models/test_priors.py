@@ -335,3 +335,11 @@ def test_a_curved_valley_does_not_feign_precision():
     data = add_rician_noise(np.tile(model.predict(truth), (1500, 1)), 0.01, seed=0)
     fit = model.fit(data, prior="learned")
     assert min(covered(fit, name, truth) for name in truth) > 0.6
+
+
+def test_a_radius_that_only_many_voxels_determine_stays_unmarked():
+    signal = MODEL.predict({"ic_fraction": 0.12, "ic_radius": 9, "stick_fraction": 0.1})
+    data = add_rician_noise(np.tile(signal, (3000, 1)), 0.1, seed=0)
+    fit = MODEL.fit(data, prior="learned")
+    assert np.mean(fit.marks["ic_radius"] > 0) < 0.2
+    assert covered(fit, "ic_radius", {"ic_radius": 9}) > 0.8

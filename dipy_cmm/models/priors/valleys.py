@@ -9,7 +9,7 @@ the whole range, the sites' own errors outweigh the data of any number of voxels
 import numpy as np
 from numpy.typing import NDArray
 
-from dipy_cmm._engine.layout import Gaussians, SitePlan
+from dipy_cmm._engine.layout import Gaussians, Rule, SitePlan
 from dipy_cmm.models.priors.mixture import Likelihoods, Mixture
 
 _PROBED_VOXELS = 16
@@ -19,6 +19,10 @@ _ANYWHERE = 1 / 12  # the variance of a uniform position
 
 def shared_errors(mixture: Mixture, sample: Likelihoods) -> NDArray:
     """For each class, the covariance of its mean along the directions that are left open."""
+    slots = sample.layout.structure.slots
+    # The signal is linear in the fractions, so such a valley takes two other positions.
+    if sum(slot.free and slot.rule != Rule.FRACTION for slot in slots) < 2:
+        return np.zeros(mixture.spreads.shape)
     means, identity = mixture.means[1:], np.eye(mixture.means.shape[1])
     few = sample[np.linspace(0, len(sample) - 1, _PROBED_VOXELS).astype(int)]
     plan = SitePlan(most_steps=0, starts=np.tile(means, (len(few), 1, 1)), first_is_flat=False)
